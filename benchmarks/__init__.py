@@ -1,0 +1,1 @@
+"""Benchmarks for Collage, and the models that they run."""
