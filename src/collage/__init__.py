@@ -1,0 +1,37 @@
+"""Runs each part of an ONNX model on the backend that is fastest on this machine."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Both engines send telemetry unless told not to before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+from collage.errors import CollageError, InputError
+
+if TYPE_CHECKING:
+    from collage.pipeline.api import Result, build, optimize, partition, rewrite
+    from collage.plan.plan import Plan
+    from collage.runtime.session import Session, load
+
+__all__ = [
+    "CollageError",
+    "InputError",
+    "Plan",
+    "Result",
+    "Session",
+    "build",
+    "load",
+    "optimize",
+    "partition",
+    "rewrite",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that serving a bundle never loads the optimiser."""
+    if name not in __all__:
+        raise AttributeError(f"module 'collage' has no attribute {name!r}")
+    homes = {"Plan": "plan.plan", "Session": "runtime.session", "load": "runtime.session"}
+    return getattr(import_module(f"collage.{homes.get(name, 'pipeline.api')}"), name)

@@ -1,0 +1,5 @@
+import sys
+
+from collage.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,108 @@
+"""What a backend says of itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from collage.graph.graph import Node
+from collage.plan.candidate import Candidate, Variant
+from collage.plan.target import BackendSpec, Setting, Target
+from collage.rules import Offer, Rule
+from collage.runtime.manifest import installed_version
+
+if TYPE_CHECKING:
+    from collage.kernels.family import Call, Kernel
+    from collage.kernels.library import Library
+
+
+class Backend(ABC):
+    """Instances are pickled to worker processes, so they hold no engine."""
+
+    kind: ClassVar[str]
+    distribution: ClassVar[str]  # the package that brings its engine
+    default_settings: ClassVar[Mapping[str, Setting]] = {}
+
+    def __init__(self, spec: BackendSpec, target: Target) -> None:
+        self.spec, self.target = spec, target
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def version(self) -> str | None:
+        """The target's, else the installed one."""
+        return self.spec.version or installed_version(self.distribution)
+
+    @property
+    def settings(self) -> Mapping[str, Setting]:
+        return {**self.default_settings, **self.spec.settings}
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run on this machine, and how to mend that."""
+        installed = installed_version(self.distribution)
+        if installed is None:
+            return f"it is not installed: pip install {self.distribution}"
+        wanted = self.spec.version
+        if wanted and not f"{installed}.".startswith(f"{wanted}."):
+            return f"the target asks for version {wanted} and {installed} is installed"
+        return None
+
+    def identity(self) -> object:
+        """All that its speed depends on, besides the machine."""
+        return self.name, self.version, sorted(self.settings.items())
+
+    @abstractmethod
+    def rule(self) -> Rule:
+        """The regions that it offers."""
+
+    def check(self, offer: Offer) -> str | None:
+        """The reason to refuse a finished region, which is just what its compiler would get."""
+        return None
+
+    def variants(self, offer: Offer) -> Sequence[Variant]:
+        """The implementations that compete for a region that passed `check`, likeliest first."""
+        return [()]
+
+
+class EngineBackend(Backend):
+    """Takes a region as a model of its own."""
+
+    kind = "engine"
+    # "module:function". The function takes a compiled file and a number of threads. It returns a
+    # thread-safe function from the model's inputs to new arrays of its outputs, both as lists.
+    loader: ClassVar[str]
+
+    @abstractmethod
+    def compile(self, model: Path, destination: Path) -> None:
+        """Write the file for the loader. The model's weights may lie in a file beside it."""
+
+
+class KernelBackend(Backend):
+    """Turns a region into a function that the host calls on its own threads."""
+
+    kind = "kernel"
+
+    @abstractmethod
+    def call(self, candidate: Candidate) -> Call: ...
+
+    @abstractmethod
+    def symbol(self, kernel: Kernel) -> str: ...
+
+    @abstractmethod
+    def compile(self, kernel: Kernel) -> bytes: ...
+
+    @abstractmethod
+    def link(self, objects: Mapping[str, bytes], folder: Path) -> Library: ...
+
+
+Backends = Mapping[str, Backend]  # by name, in order of preference
+
+
+def has_plain_tensors(node: Node) -> bool:
+    """Whether all that a node reads and writes can cross between engines as NumPy arrays."""
+    values = (*node.reads, *node.outputs)
+    return all(value.dtype is not None and value.dtype.kind in "biuf" for value in values)

@@ -1,0 +1,12 @@
+"""The host: ONNX Runtime runs whatever nothing else takes."""
+
+from collage import rules
+from collage.backends.backend import Backend
+
+
+class Ort(Backend):
+    kind = "host"
+    distribution = "onnxruntime"
+
+    def rule(self) -> rules.Rule:
+        return rules.host()

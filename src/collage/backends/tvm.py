@@ -1,0 +1,80 @@
+"""Kernels that Collage writes and TVM compiles. TVM is imported only when they are needed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from collage import rules
+from collage.backends.backend import KernelBackend
+from collage.errors import InputError, suggestion
+from collage.kernels import library
+from collage.plan.candidate import Candidate, Variant
+from collage.runtime.manifest import installed_version
+
+if TYPE_CHECKING:
+    from collage.kernels.family import Call, Family, Kernel
+
+
+@cache
+def _families() -> Mapping[str, Family]:
+    if installed_version(Tvm.distribution) is None:
+        raise InputError("The tvm backend needs TVM to offer kernels: pip install apache-tvm.")
+    from collage.kernels import attention, chain
+    from collage.kernels.conv import family as conv
+    from collage.kernels.product import family as product
+
+    return {module.FAMILY.label: module.FAMILY for module in (attention, product, conv, chain)}
+
+
+class Tvm(KernelBackend):
+    distribution = "apache-tvm"
+
+    def unavailable(self) -> str | None:
+        if sys.platform != "linux" or not self.target.instructions.architecture:
+            return "kernels are generated for Linux on x86-64 and aarch64 only"
+        if library.c_compiler() is None:
+            return "no C compiler was found to link its kernels: install gcc or clang, or set CC"
+        return super().unavailable()
+
+    def identity(self) -> object:
+        return super().identity(), library.generator_version()
+
+    def rule(self) -> rules.Rule:
+        return rules.union(*(rules.composite(label, f.rule) for label, f in _families().items()))
+
+    def check(self, offer: rules.Offer) -> str | None:
+        families = _families()
+        from collage.kernels.family import Unsupported
+
+        if offer.label not in families:
+            return f"no kernel is labelled {offer.label!r}. {suggestion(offer.label, families)}"
+        try:
+            self.variants(offer)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
+    def variants(self, offer: rules.Offer) -> Sequence[Variant]:
+        all_knobs = _families()[offer.label].variants(offer.region, self.target)
+        return [tuple(sorted(knobs.items())) for knobs in all_knobs]
+
+    def call(self, candidate: Candidate) -> Call:
+        family = _families()[candidate.label]
+        return family.call(candidate.region, dict(candidate.variant), self.target)
+
+    def symbol(self, kernel: Kernel) -> str:
+        return library.symbol_of(kernel, self.target)
+
+    def compile(self, kernel: Kernel) -> bytes:
+        from collage.kernels.builder import Builder
+
+        builder = Builder(self.target.instructions, self.target.threads)
+        kernel.emit(builder)
+        return builder.compile(self.symbol(kernel))
+
+    def link(self, objects: Mapping[str, bytes], folder: Path) -> library.Library:
+        return library.link(objects, self.target.instructions, folder)

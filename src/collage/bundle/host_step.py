@@ -1,0 +1,148 @@
+"""Puts kernels into a model for the host, and lets the host optimise around them.
+
+The host keeps 2-D convolutions in a channel-blocked layout. A kernel that works in it goes in
+between explicit reorders, and is followed by a marker: a 1x1 MaxPool, which changes nothing but
+which the host blocks. So the host sees a blocked tensor, and goes on fusing. Afterwards the
+markers and the reorders that undo each other are taken out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from collage.graph.extract import described
+from collage.graph.graph import Value, op_of
+from collage.graph.host import host_session, replace_all
+from collage.graph.region import Region
+from collage.graph.simplify import drop_unused, post_order
+from collage.graph.weights import WeightFile
+from collage.runtime import ort
+
+if TYPE_CHECKING:
+    from collage.kernels.family import Call
+    from collage.kernels.library import Library
+
+_BLOCKED = "com.microsoft.nchwc"
+
+
+def kernel_name(region: Region) -> str:
+    return f"collage/{region.first}"
+
+
+def write_optimized(
+    model: onnx.ModelProto, folder: Path, path: Path, library: Library | None = None
+) -> onnx.ModelProto:
+    """Save the graph as the host would run it here, and return it without its weights."""
+    options = ort.session_options(1, library=library and library.path)
+    options.optimized_model_filepath = str(path)
+    prefix = "session.optimized_model_external_initializers"
+    options.add_session_config_entry(f"{prefix}_file_name", f"{path.name}.data")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    host_session(model, folder, options)
+    return onnx.load(path, load_external_data=False)
+
+
+def write_with_kernels(
+    model: onnx.ModelProto,
+    kernels: Sequence[tuple[Region, Call, str]],
+    library: Library,
+    path: Path,
+) -> None:
+    """Write `model` with each region replaced by its call of the kernel with that symbol."""
+    graph = model.graph
+    replaced = {node.name for region, _, _ in kernels for node in region.nodes}
+    replace_all(graph.node, (node for node in graph.node if replaced.isdisjoint(node.output)))
+    replace_all(graph.value_info, (info for info in graph.value_info if info.name not in replaced))
+    weights = WeightFile(path.with_name(f"{path.name}.kernels"))
+    packed = [
+        tensor
+        for region, call, symbol in kernels
+        for tensor in _add_kernel(graph, region, call, library, library.positions[symbol], weights)
+    ]
+    # Packed weights pass the optimiser as inputs, so that it neither copies nor misaligns them.
+    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in packed)
+    drop_unused(graph)
+    domains = {library.domain, _BLOCKED} - {opset.domain for opset in model.opset_import}
+    model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(domains))
+
+    model = write_optimized(model, kernels[0][0].graph.folder, path, library)
+    graph, names = model.graph, {tensor.name for tensor in packed}
+    replace_all(graph.input, (value for value in graph.input if value.name not in names))
+    graph.initializer.extend(packed)
+    _remove_reorders(graph)
+    path.write_bytes(model.SerializeToString())
+
+
+def _add_kernel(
+    graph: onnx.GraphProto,
+    region: Region,
+    call: Call,
+    library: Library,
+    position: int,
+    weights: WeightFile,
+) -> list[onnx.TensorProto]:
+    name, output = kernel_name(region), region.outputs[0]
+    inputs, packed = [], []
+    for number, operand in enumerate(call.operands):
+        own_name = f"{name}/operand{number}"
+        if not isinstance(operand, Value):
+            packed.append(weights.add(own_name, np.asarray(operand(), order="C")))
+        elif number in call.blocked_operands:
+            reorder = helper.make_node("ReorderInput", [operand.name], [own_name], domain=_BLOCKED)
+            graph.node.append(reorder)
+        else:
+            own_name = operand.name
+        inputs.append(own_name)
+    result = f"{name}/blocked" if call.blocked_output else output.name
+    graph.node.append(
+        helper.make_node("Kernel", inputs, [result], name, domain=library.domain, kernel=position)
+    )
+    # Without the type of a custom op's output, the host loses the fusions behind it.
+    if all(value.name != output.name for value in graph.output):
+        graph.value_info.append(described(output))
+    if call.blocked_output:
+        channels, plain = output.observed[0][1], f"{name}/plain"
+        batch, _, height, width = output.dims or [None] * 4
+        for value in (result, plain):
+            shape = [batch, channels, height, width]
+            graph.value_info.append(
+                helper.make_tensor_value_info(value, onnx.TensorProto.FLOAT, shape)
+            )
+        graph.node.append(
+            helper.make_node("ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels)
+        )
+        graph.node.append(helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1]))
+    return packed
+
+
+def _remove_reorders(graph: onnx.GraphProto) -> None:
+    producers = {name: node for node in graph.node for name in node.output}
+    same_as: dict[str, str] = {}
+    for node in graph.node:  # The host saves them sorted.
+        replace_all(node.input, (same_as.get(name, name) for name in node.input))
+        source = producers.get(node.input[0]) if node.input else None
+        if source is None:
+            continue
+        if _is_reorder(node, "Input") and _is_reorder(source, "Output"):
+            same_as[node.output[0]] = source.input[0]
+        elif op_of(node) == f"{_BLOCKED}.MaxPool" and _changes_nothing(node):
+            same_as[node.output[0]] = node.input[0]
+    kept = {node.output[0] for node in post_order(graph.node, [v.name for v in graph.output])}
+    replace_all(graph.node, (node for node in graph.node if node.output[0] in kept))
+    drop_unused(graph)
+
+
+def _is_reorder(node: onnx.NodeProto, direction: str) -> bool:
+    is_channels_last = any(a.name == "channels_last" and a.i for a in node.attribute)
+    return op_of(node) == f"{_BLOCKED}.Reorder{direction}" and not is_channels_last
+
+
+def _changes_nothing(pool: onnx.NodeProto) -> bool:
+    neutral = {"kernel_shape": 1, "strides": 1, "pads": 0}
+    return all(set(a.ints) <= {neutral[a.name]} for a in pool.attribute if a.name in neutral)

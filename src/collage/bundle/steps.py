@@ -1,0 +1,110 @@
+"""Compiles regions into steps: one for each engine's region, and host sessions between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
+
+from collage.backends.backend import Backends, EngineBackend, KernelBackend
+from collage.bundle.host_step import write_with_kernels
+from collage.graph.extract import extract, model_of, whole_model
+from collage.graph.graph import Graph
+from collage.graph.host import model_file
+from collage.graph.merge import united
+from collage.graph.order import run_order, with_the_rest
+from collage.graph.region import Region
+from collage.graph.weights import save_with_weights
+from collage.plan.candidate import Candidate
+from collage.plan.target import HOST
+from collage.runtime.manifest import Step
+
+if TYPE_CHECKING:
+    from collage.kernels.library import Library
+
+MODEL = "model.onnx"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The backends, and the object file of every kernel that is about to be used."""
+
+    backends: Backends
+    objects: Mapping[str, bytes]
+
+    def link(self, folder: Path) -> Library | None:
+        linkers = [b for b in self.backends.values() if isinstance(b, KernelBackend)]
+        return linkers[0].link(self.objects, folder) if self.objects else None
+
+
+def write_steps(
+    graph: Graph, placed: Sequence[Candidate], toolchain: Toolchain, folder: Path
+) -> list[Step]:
+    """Write the steps of disjoint regions to `folder`. The other nodes fall to the host."""
+    placed = [candidate for candidate in placed if not candidate.on_host]
+    library = toolchain.link(folder)
+    engines = {
+        position: backend
+        for position, candidate in enumerate(placed)
+        if isinstance(backend := toolchain.backends[candidate.backend], EngineBackend)
+    }
+    if not engines:
+        return [
+            write_host_step(whole_model(graph), graph, placed, toolchain, library, folder / MODEL)
+        ]
+    regions = with_the_rest([candidate.region for candidate in placed])
+    order = run_order(regions, lambda position: position not in engines)
+    steps: list[Step] = []
+    for engine, group in groupby(order, lambda position: position if position in engines else None):
+        if engine is not None:
+            path = folder / f"step{len(steps)}.{placed[engine].backend}"
+            steps.append(write_engine_step(extract(regions[engine]), graph, engines[engine], path))
+            continue
+        positions = list(group)
+        model = extract(united([regions[position] for position in positions]))
+        kernels = [placed[position] for position in positions if position < len(placed)]
+        path = folder / f"step{len(steps)}.onnx"
+        steps.append(write_host_step(model, graph, kernels, toolchain, library, path))
+    # Outputs that no node makes are inputs or constants. The host hands out copies of them.
+    if passed := [graph.values[o.name] for o in graph.outputs if o.name not in graph.producers]:
+        model = model_of(Region.of(graph, ()), [v for v in passed if not v.is_constant], passed)
+        steps.append(write_host_step(model, graph, [], toolchain, None, folder / "passed.onnx"))
+    return steps
+
+
+def write_engine_step(
+    model: onnx.ModelProto, graph: Graph, backend: EngineBackend, path: Path
+) -> Step:
+    with model_file(model, graph.folder) as source:
+        backend.compile(source, path)
+    return Step(backend.name, path.name, *_names(model), loader=backend.loader)
+
+
+def write_host_step(
+    model: onnx.ModelProto,
+    graph: Graph,
+    kernels: Sequence[Candidate],
+    toolchain: Toolchain,
+    library: Library | None,
+    path: Path,
+) -> Step:
+    inputs, outputs = _names(model)
+    if not kernels or library is None:
+        save_with_weights(model, graph.folder, path)
+        return Step(HOST, path.name, inputs, outputs)
+    calls = []
+    for candidate in kernels:
+        backend = toolchain.backends[candidate.backend]
+        assert isinstance(backend, KernelBackend)
+        call = backend.call(candidate)
+        calls.append((candidate.region, call, backend.symbol(call.kernel)))
+    write_with_kernels(model, calls, library, path)
+    return Step(HOST, path.name, inputs, outputs, library=library.path.name)
+
+
+def _names(model: onnx.ModelProto) -> tuple[list[str], list[str]]:
+    return [value.name for value in model.graph.input], [value.name for value in model.graph.output]

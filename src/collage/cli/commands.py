@@ -1,0 +1,220 @@
+"""What each command does. Each returns its result as JSON, and a function that prints it."""
+
+import json
+import sys
+import time
+import zipfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from collage.backends.registry import installed_backends, with_backends
+from collage.bundle.folder import check_destination
+from collage.cost.cache import Cache
+from collage.cost.lab import Progress
+from collage.errors import CollageError, InputError, summary
+from collage.files import check_file_destination, replacing
+from collage.graph.samples import read_samples
+from collage.pipeline import api
+from collage.pipeline.bench import bench
+from collage.pipeline.options import Keywords
+from collage.plan.target import Target
+from collage.plan.target_file import target_to_table, target_to_toml
+from collage.report import terminal
+from collage.runtime.feeds import shape_text
+from collage.runtime.session import load
+
+Outcome = tuple[Any, Callable[[], None]]
+
+
+def run_command(arguments: Namespace) -> None:
+    document, show = _COMMANDS[arguments.command](arguments)
+    if arguments.json:
+        print(json.dumps(document, indent=1))
+    else:
+        show()
+
+
+def _progress() -> Progress:
+    start = time.monotonic()
+    return lambda message: print(f"[{time.monotonic() - start:4.0f} s] {message}", file=sys.stderr)
+
+
+def _keywords(arguments: Namespace) -> Any:
+    given = {
+        key: value for key, value in vars(arguments).items() if key in Keywords.__annotations__
+    }
+    return given | {"shape": dict(arguments.shape or ()), "progress": _progress()}
+
+
+def _optimize(arguments: Namespace) -> Outcome:
+    check_destination(arguments.output)
+    result = api.optimize(arguments.model, **_keywords(arguments))
+    result.save(arguments.output)
+    comparison = result.comparison
+    assert comparison is not None
+
+    def show() -> None:
+        terminal.print_comparison(comparison)
+        terminal.print_shares(result.shares)
+        terminal.print_search(result.plan)
+        print(*result.notes, f"Wrote {arguments.output}", sep="\n")
+
+    document = {
+        "bundle_path": str(arguments.output),
+        **asdict(comparison),
+        "shares": result.shares,
+        "estimated_cost": result.plan.estimated_cost,
+        "search": asdict(result.plan.search),
+        "notes": result.notes,
+    }
+    return document, show
+
+
+def _partition(arguments: Namespace) -> Outcome:
+    check_file_destination(arguments.output)
+    plan = api.partition(arguments.model, **_keywords(arguments))
+    plan.save(arguments.output)
+
+    def show() -> None:
+        terminal.print_plan(plan)
+        print(f"Wrote {arguments.output}")
+
+    return plan.to_json(), show
+
+
+def _wrote(arguments: Namespace) -> Outcome:
+    return {"output": str(arguments.output)}, lambda: print(f"Wrote {arguments.output}")
+
+
+def _build(arguments: Namespace) -> Outcome:
+    check_destination(arguments.output)
+    api.build(arguments.model, arguments.plan, cache=arguments.cache).save(arguments.output)
+    return _wrote(arguments)
+
+
+def _rewrite(arguments: Namespace) -> Outcome:
+    api.rewrite(arguments.model, arguments.plan, arguments.output)
+    return _wrote(arguments)
+
+
+def _run(arguments: Namespace) -> Outcome:
+    check_file_destination(arguments.output)
+    session = load(arguments.bundle, threads=arguments.threads, strict=arguments.strict)
+    samples = read_samples(
+        arguments.inputs, session.get_inputs(), session.get_overridable_initializers()
+    )
+    if len(samples) != 1:
+        raise InputError(f"{arguments.inputs} holds {len(samples)} samples: name one of them.")
+    try:
+        results = session.run(None, samples[0])
+    except CollageError:
+        raise
+    except Exception as error:
+        raise InputError(f"The model fails on {arguments.inputs}: {summary(error)}") from None
+    shapes = {}
+    # Not numpy.savez, whose keywords would clash with outputs called `file` or `allow_pickle`.
+    with replacing(arguments.output) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, result in {
+            o.name: r for o, r in zip(session.get_outputs(), results, strict=True)
+        }.items():
+            if not isinstance(result, np.ndarray):
+                raise InputError(f"The output {name!r} is not a tensor: run it with collage.load.")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, result.astype(str) if result.dtype == object else result)
+            shapes[name] = result.shape
+    listed = ", ".join(f"{name} ({shape_text(shape)})" for name, shape in shapes.items())
+    document = {"output": str(arguments.output), "shapes": shapes}
+    return document, lambda: print(f"Wrote {arguments.output}: {listed}")
+
+
+def _bench(arguments: Namespace) -> Outcome:
+    comparison = bench(
+        arguments.bundle,
+        inputs=arguments.inputs,
+        threads=arguments.threads,
+        seconds=arguments.seconds,
+        progress=_progress(),
+    )
+
+    def show() -> None:
+        terminal.print_comparison(comparison)
+        if not arguments.inputs:
+            print("The samples were made up, at the tuned shapes: pass --inputs for real ones.")
+
+    return asdict(comparison), show
+
+
+def _backends(arguments: Namespace) -> Outcome:
+    backends, broken = installed_backends(Target())
+    found = [(b.name, b.kind, b.version, b.unavailable()) for b in backends]
+    found += [(name, "plug-in", None, reason) for name, reason in broken.items()]
+    document = [
+        {"name": name, "kind": kind, "version": version, "available": not reason, "reason": reason}
+        for name, kind, version, reason in found
+    ]
+    rows = [
+        [name, kind, version or "", f"unavailable: {reason}" if reason else "available"]
+        for name, kind, version, reason in found
+    ]
+    return document, lambda: terminal.print_table(["backend", "kind", "version", "status"], rows)
+
+
+def _cache(arguments: Namespace) -> Outcome:
+    action, file = arguments.action, arguments.file
+    if (file is None) == (action in ("export", "merge")):
+        raise InputError(f"`collage cache {action}` {'takes no' if file else 'needs a'} file.")
+    with closing(Cache(arguments.cache)) as cache:
+        if action != "list":
+            count = cache.clear() if file is None else getattr(cache, action)(file)
+            done = {"clear": "cleared", "export": "exported", "merge": "merged"}[action]
+            return {done: count}, lambda: print(f"{done.capitalize()} {count} records")
+        records = cache.records()
+
+    def show() -> None:
+        costs = [(r["subject"], r["value"]) for r in records if r["kind"] == "cost"]
+        rows = [
+            [subject, cost.get("reason") or terminal.duration(cost["value"])]
+            for subject, cost in costs
+            if not subject.startswith("ort:")
+        ]
+        if rows:
+            terminal.print_table(["candidate", "cost"], rows)
+        kinds = Counter(record["kind"] for record in records)
+        counts = ", ".join(f"{count} of kind {kind}" for kind, count in kinds.items())
+        print(f"{cache.path}: {len(records)} records{counts and f' ({counts})'}")
+
+    return {"path": str(cache.path), "records": records}, show
+
+
+def _target(arguments: Namespace) -> Outcome:
+    target = with_backends(Target(), None)
+    backends = {backend.name: backend for backend in installed_backends(target)[0]}
+    specs = (
+        replace(spec, version=backends[spec.name].version, settings=backends[spec.name].settings)
+        for spec in target.backends
+    )
+    target = replace(target, backends=tuple(specs))
+    if arguments.output is None:
+        return target_to_table(target), lambda: print(target_to_toml(target), end="")
+    with replacing(arguments.output) as partial:
+        partial.write_text(target_to_toml(target), encoding="utf-8")
+    return _wrote(arguments)
+
+
+_COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
+    "optimize": _optimize,
+    "partition": _partition,
+    "build": _build,
+    "rewrite": _rewrite,
+    "run": _run,
+    "bench": _bench,
+    "backends": _backends,
+    "cache": _cache,
+    "target": _target,
+}

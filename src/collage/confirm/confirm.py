@@ -1,0 +1,80 @@
+"""Costs do not quite add up, so the best covers and each single engine race end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from collage.bundle.steps import write_steps
+from collage.confirm.judge import Comparison, Judge
+from collage.confirm.race import Contender, Times
+from collage.cost.lab import Lab
+from collage.cost.workers import JobFailed
+from collage.graph.graph import Graph
+from collage.plan.candidate import Candidate
+from collage.plan.target import HOST
+from collage.runtime.ort import Feeds
+
+_RACE_SECONDS = 12.0
+_LEAST_GAIN = 1.01
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cover: int | None  # the position of the one to keep; None for the host alone
+    contender: Contender
+    comparison: Comparison
+    notes: list[str]
+
+
+def build_contender(name: str, graph: Graph, cover: Sequence[Candidate], lab: Lab) -> Contender:
+    toolchain, failures = lab.compile(cover)
+    for candidate, reason in failures.items():
+        raise JobFailed(f"{candidate}: {reason}")
+    folder = graph.folder / name
+    folder.mkdir()
+    placed = [candidate for candidate in cover if not candidate.on_host]
+    steps = lab.workers.call(write_steps, graph, placed, toolchain, folder)
+    return Contender(name, folder, steps, [output.name for output in graph.outputs])
+
+
+def confirm(
+    graph: Graph,
+    covers: Sequence[Sequence[Candidate]],
+    samples: Sequence[Feeds],
+    lab: Lab,
+    *,
+    tolerance: float,
+    obey: bool,
+) -> Verdict:
+    """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right."""
+    host = build_contender(HOST, graph, [], lab)
+    judge = Judge(host, samples, lab, tolerance)
+    judge.enter_engines(graph.folder)
+    entered: dict[str, tuple[int | None, Contender]] = {}
+    notes = []
+    for position, cover in enumerate(covers):
+        if all(candidate.on_host for candidate in cover):
+            entered[HOST] = position, host
+        elif not entered or lab.seconds_left > 3 * _RACE_SECONDS:
+            name = f"plan {position + 1}"
+            lab.progress(f"Building {name}")
+            try:
+                contender = build_contender(name, graph, cover, lab)
+                problem = judge.enter(contender)
+            except JobFailed as failure:
+                problem = f"it does not build: {failure}"
+            if problem:
+                notes.append(f"{name.capitalize()} was dropped: {problem}.")
+            else:
+                entered[name] = position, contender
+    times = judge.race(min(_RACE_SECONDS, lab.seconds_left / 4))
+    best = max(entered, key=lambda name: times.speedup(name, over=HOST).value, default=HOST)
+    if not obey and not _wins(times, best):
+        best = HOST
+    position, contender = entered.get(best, (None, host))
+    return Verdict(position, contender, judge.comparison(times, best), notes)
+
+
+def _wins(times: Times, name: str) -> bool:
+    speedup = times.speedup(name, over=HOST)
+    floor = max(_LEAST_GAIN, times.noise.value, 1 / times.noise.value)
+    return speedup.low > 1 and speedup.value > floor

@@ -1,0 +1,134 @@
+"""Puts whole models side by side: who is right, who is fastest, and by how much."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from collage.backends.backend import EngineBackend
+from collage.confirm.accuracy import describe, worst_error
+from collage.confirm.race import Contender, Times, engine_alone, host_noise, outputs_of, run_race
+from collage.cost.lab import Lab
+from collage.cost.timing import Ratio
+from collage.cost.workers import JobFailed
+from collage.plan.target import HOST
+from collage.runtime.ort import Feeds
+
+BUNDLE = "bundle"
+_PEER_LIMIT = 0.01  # An engine that is further off than this does not count as a rival.
+_BUSY = 0.1  # The host is this far from itself only on a busy machine.
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    seconds: float | None = None  # for one pass over the samples
+    error: float | None = None  # None also where it is infinite
+    problem: str | None = None  # why it does not count
+
+
+@dataclass(frozen=True)
+class Comparison:
+    engines: list[Entry]  # each alone
+    bundle: Entry
+    rival: str  # the fastest engine that counts
+    speedup: Ratio  # of the bundle over the rival
+    noise: Ratio  # of the host against itself
+    rounds: int
+    error_limit: float
+    error_rule: str  # "tolerance" or "noise"
+
+    @property
+    def is_busy(self) -> bool:
+        return (
+            not 1 - _BUSY < self.noise.value < 1 + _BUSY or self.noise.high > 1.5 * self.noise.low
+        )
+
+
+class Judge:
+    def __init__(
+        self, host: Contender, samples: Sequence[Feeds], lab: Lab, tolerance: float
+    ) -> None:
+        self._host, self._samples, self._lab = host, samples, lab
+        self._threads, self._usual_limit = lab.target.threads, 10 * tolerance
+        self._expected: list[Any] = lab.workers.call(outputs_of, host, samples, self._threads)
+        self._racing = {HOST: host}
+        self._entries = {HOST: Entry(HOST, error=0.0)}
+        self._engines = [HOST]
+
+    @cached_property
+    def _limit(self) -> float:
+        arguments = self._host, self._samples, self._expected, self._threads
+        return max(self._usual_limit, 3 * self._lab.workers.call(host_noise, *arguments))
+
+    def enter_engines(self, folder: Path) -> None:
+        for backend in self._lab.backends.values():
+            if isinstance(backend, EngineBackend):
+                self._engines.append(backend.name)
+                try:
+                    self.enter(self._call(engine_alone, backend, self._host, folder), _PEER_LIMIT)
+                except JobFailed as failure:
+                    self._entries[backend.name] = Entry(
+                        backend.name, problem=f"it fails: {failure}"
+                    )
+
+    def enter(self, contender: Contender, allowance: float = 0.0) -> str | None:
+        """Admit a contender to the race, or say why not."""
+        found = problem = None
+        try:
+            outputs = self._call(outputs_of, contender, self._samples, self._threads)
+            found = worst_error(outputs, self._expected)
+            if found > allowance and not self.is_right(found):
+                problem = f"its output {describe(found, max(allowance, self._limit))}"
+        except JobFailed as failure:
+            problem = f"it fails: {failure}"
+        shown = found if found is not None and math.isfinite(found) else None
+        self._entries[contender.name] = Entry(contender.name, error=shown, problem=problem)
+        if problem is None:
+            self._racing[contender.name] = contender
+        return problem
+
+    def is_right(self, found: float) -> bool:
+        return found <= self._usual_limit or (math.isfinite(found) and found <= self._limit)
+
+    def error_of(self, name: str) -> float:
+        found = self._entries[name].error
+        return math.inf if found is None else found
+
+    def race(self, seconds: float) -> Times:
+        self._lab.progress(f"Racing {', '.join(self._racing)}")
+        return self._lab.workers.call_within(
+            seconds + 3600,
+            run_race,
+            list(self._racing.values()),
+            self._samples,
+            self._threads,
+            seconds,
+        )
+
+    def rival(self, times: Times) -> str:
+        racing = [name for name in self._engines if name in times.rounds]
+        return max(racing, key=lambda name: times.speedup(name, over=HOST).value)
+
+    def comparison(self, times: Times, bundle: str) -> Comparison:
+        def entry(name: str, shown_as: str) -> Entry:
+            seconds = times.seconds(name) if name in times.rounds else None
+            return Entry(shown_as, seconds, self._entries[name].error, self._entries[name].problem)
+
+        rival = self.rival(times)
+        is_usual = self.error_of(bundle) <= self._usual_limit
+        return Comparison(
+            [entry(name, name) for name in self._engines],
+            entry(bundle, BUNDLE),
+            rival,
+            times.speedup(bundle, over=rival),
+            times.noise,
+            len(times.rounds[HOST]),
+            self._usual_limit if is_usual else self._limit,
+            "tolerance" if is_usual else "noise",
+        )
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        return self._lab.workers.call_within(max(self._lab.seconds_left, 120), function, *arguments)

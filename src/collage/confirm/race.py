@@ -1,0 +1,109 @@
+"""Races whole models end to end, and compares their outputs with the host's. Runs in a worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import onnx
+
+from collage.backends.backend import EngineBackend
+from collage.confirm.accuracy import worst_error
+from collage.cost.timing import Ratio, paired_ratio, race
+from collage.graph.extract import seed_random_ops
+from collage.graph.host import host_session, literal_session
+from collage.plan.target import HOST
+from collage.runtime import ort
+from collage.runtime.manifest import Step
+from collage.runtime.ort import Feeds
+from collage.runtime.steps import Run, load_steps
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    folder: Path
+    steps: Sequence[Step]
+    outputs: Sequence[str]
+
+    def load(self, threads: int) -> Run:
+        return load_steps(self.folder, self.steps, self.outputs, threads)
+
+
+@dataclass(frozen=True)
+class Times:
+    rounds: dict[str, list[float]]  # seconds for one pass over the samples, by contender
+    noise: Ratio  # of the host against itself
+
+    def seconds(self, name: str) -> float:
+        return median(self.rounds[name])
+
+    def speedup(self, name: str, over: str) -> Ratio:
+        return paired_ratio(self.rounds[over], self.rounds[name])
+
+
+def host_alone(source: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Contender:
+    return Contender(HOST, source.parent, [Step(HOST, source.name, [*inputs], [*outputs])], outputs)
+
+
+def engine_alone(backend: EngineBackend, host: Contender, folder: Path) -> Contender:
+    """The whole model on one engine, whatever that engine's rule says of it."""
+    step = replace(
+        host.steps[0], backend=backend.name, file=f"alone.{backend.name}", loader=backend.loader
+    )
+    backend.compile(host.folder / host.steps[0].file, folder / step.file)
+    return Contender(backend.name, folder, [step], host.outputs)
+
+
+def run_race(
+    contenders: Sequence[Contender], samples: Sequence[Feeds], threads: int, seconds: float
+) -> Times:
+    runs = {contender.name: contender.load(threads) for contender in contenders}
+    twin = f"{HOST} again"
+    rounds = race(runs | {twin: runs[HOST]}, samples, seconds)
+    return Times(rounds, paired_ratio(rounds.pop(twin), rounds[HOST]))
+
+
+def outputs_of(contender: Contender, samples: Sequence[Feeds], threads: int) -> list[Any]:
+    """With random ops fixed, in a copy of each host step."""
+    steps = []
+    for step in contender.steps:
+        if step.loader is None and (model := _seeded(contender.folder / step.file)) is not None:
+            step = replace(step, file=f"seeded.{step.file}")
+            (contender.folder / step.file).write_bytes(model.SerializeToString())
+        steps.append(step)
+    try:
+        run = replace(contender, steps=steps).load(threads)
+        return [run(feeds) for feeds in samples]
+    finally:
+        for step in steps:
+            if step not in contender.steps:
+                (contender.folder / step.file).unlink()
+
+
+def _seeded(path: Path) -> onnx.ModelProto | None:
+    model = onnx.load(path, load_external_data=False)
+    size = model.ByteSize()
+    seed_random_ops(model)
+    return model if model.ByteSize() != size else None
+
+
+def host_noise(
+    host: Contender, samples: Sequence[Feeds], expected: Sequence[Any], threads: int
+) -> float:
+    """How far the host's own outputs move without its optimisations, or when floats are nudged."""
+    model = onnx.load(host.folder / host.steps[0].file, load_external_data=False)
+    seed_random_ops(model)
+    literal = literal_session(model, host.folder, threads)
+    noise = worst_error([literal.run(None, feeds) for feeds in samples], expected)
+    session = host_session(model, host.folder, ort.session_options(threads))
+    nudged = ({name: _nudged(value) for name, value in feeds.items()} for feeds in samples)
+    moved = worst_error([session.run(None, feeds) for feeds in nudged], expected)
+    return max(value for value in (noise, moved, 0.0) if np.isfinite(value))
+
+
+def _nudged(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return np.where(value == 0, value, np.nextafter(value, np.inf)) if is_float else value

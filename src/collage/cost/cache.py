@@ -1,0 +1,191 @@
+"""One SQLite file of all that was measured or compiled, shared by runs and models."""
+
+import json
+import os
+import sqlite3
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from collage.cost.estimator import Estimator, pairs
+from collage.errors import InputError
+from collage.files import StrPath, digest, replacing
+from collage.plan.candidate import Candidate
+from collage.plan.cost import Cost, Invalid, Seconds, Unknown
+
+FORMAT = 1
+_SCHEMA = """CREATE TABLE IF NOT EXISTS records (
+    kind TEXT, key TEXT, subject TEXT NOT NULL, value BLOB NOT NULL, written REAL NOT NULL,
+    PRIMARY KEY (kind, key))"""
+_COLUMNS = "kind, key, subject, value, written"
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+
+T = TypeVar("T")
+
+
+def default_folder() -> Path:
+    if folder := os.environ.get("COLLAGE_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "collage"
+
+
+class Cache:
+    """Records by kind and key. Several processes may use one at the same time."""
+
+    def __init__(self, folder: StrPath | None = None) -> None:
+        self.path = Path(folder or default_folder()) / "cache.sqlite"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = self._open()
+        except (OSError, sqlite3.OperationalError) as error:
+            raise InputError(
+                f"Cannot use the cache {self.path} ({error}): pass --cache with a writable folder."
+            ) from None
+
+    def close(self) -> None:
+        self._database.close()
+
+    def get(self, kind: str, key: str) -> Any:
+        rows = self._run("SELECT value FROM records WHERE kind = ? AND key = ?", (kind, key))
+        return _decoded(rows[0][0]) if rows else None
+
+    def put(self, kind: str, key: str, subject: str, value: Any) -> None:
+        """`value` is bytes, or what JSON can hold. `subject` says what it is about."""
+        stored = value if isinstance(value, bytes) else json.dumps(value)
+        row = (kind, key, subject, stored, time.time())
+        self._run("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", row)
+
+    def remember(self, kind: str, key: str, subject: str, work_out: Callable[[], T]) -> T:
+        if (value := self.get(kind, key)) is None:
+            self.put(kind, key, subject, value := work_out())
+        return value  # type: ignore[no-any-return]
+
+    def records(self) -> list[dict[str, Any]]:
+        shown = "CASE typeof(value) WHEN 'blob' THEN 'null' ELSE value END"
+        query = f"SELECT kind, subject, {shown}, length(value) FROM records ORDER BY kind, written"
+        return [
+            {"kind": kind, "subject": subject, "value": json.loads(value), "bytes": size}
+            for kind, subject, value, size in self._run(query)
+        ]
+
+    def clear(self) -> int:
+        count = len(self._run("DELETE FROM records RETURNING kind"))
+        self._run("VACUUM")
+        return count
+
+    def export(self, path: Path) -> int:
+        with replacing(path) as partial:
+            self._run("VACUUM INTO ?", (str(partial),))
+        return len(self.records())
+
+    def merge(self, path: Path) -> int:
+        """Take another cache's records, the newer where both have one. Returns how many."""
+        path = path / self.path.name if path.is_dir() else path
+        try:
+            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as other:
+                _check_format(other, path)
+                # Compiled code is not taken: a shared file of timings should not run anything.
+                rows = other.execute(f"SELECT {_COLUMNS} FROM records WHERE kind != 'object'")
+                before = self._database.total_changes
+                self._database.execute("BEGIN IMMEDIATE")
+                with self._database:
+                    self._database.executemany(
+                        "INSERT INTO records VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+                        "value = excluded.value, written = excluded.written "
+                        "WHERE excluded.written > written",
+                        rows,
+                    )
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"Cannot merge {path} ({error}): give a file from `collage cache export`."
+            ) from None
+        return self._database.total_changes - before
+
+    def _open(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self.path, timeout=60, isolation_level=None)
+        try:
+            _check_format(database, self.path)
+            database.execute("PRAGMA synchronous = OFF")  # What is lost is measured again.
+            database.execute(_SCHEMA)
+            if database.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+        except sqlite3.DatabaseError as error:
+            database.close()
+            return self._start_anew(error)
+        return database
+
+    def _start_anew(self, error: sqlite3.DatabaseError) -> sqlite3.Connection:
+        if error.sqlite_errorname not in _DAMAGE:
+            raise error
+        aside = self.path.replace(self.path.with_suffix(f".corrupt-{time.time_ns()}"))
+        warnings.warn(f"The cache was corrupt, and is set aside as {aside}.", stacklevel=2)
+        return self._open()
+
+    def _run(self, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            return self._database.execute(statement, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorname not in _DAMAGE:
+                raise OSError(f"the cache {self.path} failed: {error}") from None
+            self._database.close()
+            self._database = self._start_anew(error)
+            return self._database.execute(statement, parameters).fetchall()
+
+
+def _check_format(database: sqlite3.Connection, path: Path) -> None:
+    if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+        raise InputError(f"A newer Collage wrote {path}: upgrade, or pass another --cache.")
+
+
+def _decoded(value: bytes | str) -> Any:
+    return value if isinstance(value, bytes) else json.loads(value)
+
+
+@dataclass
+class CachedEstimator:
+    """Asks another estimator only for what the cache lacks."""
+
+    inner: Estimator
+    cache: Cache
+    context: Callable[[str], object]  # for a backend's name, all else that its costs depend on
+    hits: int = 0  # distinct candidates, not counting the host's
+
+    def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
+        contexts = {name: self.context(name) for name in {c.backend for c in candidates}}
+        known: dict[str, Cost | None] = {}
+        for candidate in candidates:
+            if candidate.key not in known:
+                known[candidate.key] = self._look_up(candidate, contexts[candidate.backend])
+                self.hits += known[candidate.key] is not None and not candidate.on_host
+        yield from ((c, cost) for c in candidates if (cost := known[c.key]) is not None)
+        missing = [candidate for candidate in candidates if known[candidate.key] is None]
+        for candidate, cost in pairs(self.inner.estimate(missing) if missing else ()):
+            if known[candidate.key] is None and not isinstance(cost, Unknown):
+                known[candidate.key] = cost
+                keys = _keys(candidate, contexts[candidate.backend])
+                key = keys[isinstance(cost, Invalid)]
+                self.cache.put("cost", key, _subject(candidate), asdict(cost))
+            yield candidate, cost
+
+    def _look_up(self, candidate: Candidate, context: object) -> Cost | None:
+        for kind, key in zip((Seconds, Invalid), _keys(candidate, context), strict=True):
+            if fields := self.cache.get("cost", key):
+                return kind(**fields)
+        return None
+
+
+def _keys(candidate: Candidate, context: object) -> tuple[str, str]:
+    """Where a time is kept, and where a failure is: that may come from this model's weights."""
+    shared = digest(candidate.key, context)
+    return shared, digest(shared, candidate.region.graph.sha256)
+
+
+def _subject(candidate: Candidate) -> str:
+    ops: Iterable[str] = [node.op for node in candidate.region.nodes[:4]]
+    knobs = (f"{name}={value}" for name, value in candidate.variant)
+    more = ["..."] * (len(candidate.region) > 4)
+    return " ".join([f"{candidate.backend}:", *ops, *more, *knobs])

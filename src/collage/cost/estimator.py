@@ -1,0 +1,70 @@
+"""The one protocol for pricing candidates, and the estimators that run nothing."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from collage.graph.work import operations, size_in_bytes
+from collage.plan.candidate import Candidate
+from collage.plan.cost import Cost, Seconds
+from collage.plan.target import Target
+
+Estimates = Iterable[tuple[Candidate, Cost]] | Mapping[Candidate, Cost]
+
+
+class Estimator(Protocol):
+    """An estimator that also has a `cache_key` string has its answers kept in the cache."""
+
+    def estimate(self, candidates: Sequence[Candidate]) -> Estimates:
+        """A cost for each candidate, as a mapping, or as pairs in the order they become known.
+
+        Candidates with equal `key` take equal time. Those left out count as `Unknown`.
+        """
+
+
+def pairs(estimates: Estimates) -> Iterable[tuple[Candidate, Cost]]:
+    return estimates.items() if isinstance(estimates, Mapping) else estimates
+
+
+@dataclass
+class MockEstimator:
+    """n nodes cost `mock_cost * (1 + 0.9 + ... + 0.9^(n-1))`, and cuts are free."""
+
+    mock_costs: Mapping[str, float] = field(default_factory=dict)  # by backend; else 1
+    max_estimates: int | None = None  # distinct candidates, not counting the host's
+    _keys: set[str] = field(default_factory=set, init=False, repr=False)
+
+    def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
+        if self.max_estimates is not None:
+            self._keys.update(candidate.key for candidate in candidates if not candidate.on_host)
+            if len(self._keys) > self.max_estimates:
+                raise AssertionError(f"{len(self._keys)} estimates, over {self.max_estimates}")
+        for candidate in candidates:
+            series = sum(0.9**node for node in range(len(candidate.region)))
+            yield candidate, Seconds(self.mock_costs.get(candidate.backend, 1.0) * series)
+
+
+@dataclass(frozen=True)
+class AnalyticEstimator:
+    """Operations and bytes against a target's rates, for a machine that is not at hand.
+
+    A region takes the longer of computing its nodes and moving what crosses its border, so fusing
+    pays. It knows nothing of algorithms, so a backend's variants cost the same.
+    """
+
+    target: Target
+    kernel_backends: frozenset[str] = frozenset()  # These run inside the host, without a cut.
+    call_seconds: float = 2e-6
+    cut_seconds: float = 2e-4
+
+    def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
+        for candidate in candidates:
+            region = candidate.region
+            rate = self.target.flops_per_second(candidate.backend)
+            computing = sum(map(operations, region.nodes)) / rate
+            crossing = sum(map(size_in_bytes, (*region.reads, *region.outputs)))
+            moving = crossing / (self.target.gbytes_per_second * 1e9)
+            is_inside = candidate.on_host or candidate.backend in self.kernel_backends
+            overhead = self.call_seconds if is_inside else self.cut_seconds
+            samples = max((len(value.observed) for value in region.outputs), default=1)
+            yield candidate, Seconds(max(computing, moving) + overhead * samples)

@@ -1,0 +1,81 @@
+"""What compiling, measuring and checking share in one run."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from collage.backends.backend import Backends, KernelBackend
+from collage.backends.registry import backends_of
+from collage.bundle.steps import Toolchain
+from collage.cost.cache import Cache
+from collage.cost.workers import JobFailed, Workers
+from collage.files import StrPath
+from collage.plan.candidate import Candidate
+from collage.plan.machine import usable_cores
+from collage.plan.target import HOST, Target
+
+_MOST_COMPILERS = 8
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Lab:
+    target: Target
+    backends: Backends
+    cache: Cache
+    workers: Workers
+    progress: Progress
+    deadline: float  # of the whole run, by `time.monotonic`
+    _failed: dict[str, str] = field(default_factory=dict)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.cache.close()
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def context(self, backend: str) -> object:
+        """All that a backend's timings and results depend on, besides the model."""
+        machine = self.target.cpu, self.target.isa, self.target.threads
+        return machine, self.backends[HOST].identity(), self.backends[backend].identity()
+
+    def compile(self, candidates: Iterable[Candidate]) -> tuple[Toolchain, Mapping[Candidate, str]]:
+        """A toolchain with these candidates' kernels, and why those that failed did."""
+        symbols: dict[Candidate, str] = {}
+        jobs: dict[str, tuple[KernelBackend, Any]] = {}
+        for candidate in candidates:
+            if isinstance(backend := self.backends[candidate.backend], KernelBackend):
+                kernel = backend.call(candidate).kernel
+                symbols[candidate] = backend.symbol(kernel)
+                jobs[symbols[candidate]] = backend, kernel
+        objects = {symbol: self.cache.get("object", symbol) for symbol in jobs}
+        missing = [s for s, code in objects.items() if code is None and s not in self._failed]
+        results = self.workers.map(_compile, [jobs[symbol] for symbol in missing])
+        for symbol, result in zip(missing, results, strict=True):
+            if isinstance(result, JobFailed):
+                self._failed[symbol] = f"it does not compile: {result}"
+            else:
+                objects[symbol] = result
+                self.cache.put("object", symbol, type(jobs[symbol][1]).__name__, result)
+        failures = {c: self._failed[s] for c, s in symbols.items() if s in self._failed}
+        return Toolchain(self.backends, {s: code for s, code in objects.items() if code}), failures
+
+
+def open_lab(
+    target: Target, folder: Path, cache: StrPath | None, progress: Progress | None, deadline: float
+) -> closing[Lab]:
+    """`folder` takes the workers' temporary files."""
+    workers = Workers(folder, min(usable_cores(), _MOST_COMPILERS))
+    say = progress or (lambda message: None)
+    return closing(Lab(target, backends_of(target), Cache(cache), workers, say, deadline))
+
+
+def _compile(job: tuple[KernelBackend, Any]) -> bytes:
+    backend, kernel = job
+    return backend.compile(kernel)

@@ -1,0 +1,181 @@
+"""Times nodes where they stand, from the host's profile of the whole model.
+
+Nodes timed alone do not add up: the host fuses them, changes their layout and keeps its caches
+warm. So the fused nodes' times are traced back to the model's nodes, and a kernel is timed inside
+the model, in turns with the plain model. These functions run in a worker.
+"""
+
+import json
+import re
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from collage.bundle.host_step import kernel_name, write_optimized
+from collage.bundle.steps import Toolchain, write_steps
+from collage.graph.extract import whole_model
+from collage.graph.graph import Graph
+from collage.graph.host import host_session
+from collage.graph.region import Region
+from collage.graph.work import Kind, kind_of, operations
+from collage.plan.candidate import Candidate
+from collage.runtime import ort
+from collage.runtime.ort import Feeds
+
+Times = NDArray[np.float64]
+
+_SECONDS = 1.2  # of rounds, where that gives more than the least number
+_ROUNDS = range(3, 26)
+
+
+@dataclass(frozen=True)
+class _Profile:
+    times: Times  # [round][node of the graph]
+    groups: list[list[int]]  # the nodes that ran as one
+
+
+def profile_host(graph: Graph, samples: Sequence[Feeds], threads: int) -> list[float]:
+    """Each node's share of the seconds that the host takes for the samples."""
+    path = _optimized(graph)
+    plain = ort.open_session(path, _options(threads, None))
+    profiled = _Profiled(path, threads, None)
+    totals = _take_turns([plain, profiled.session], samples)[0]
+    times = np.median(profiled.finish(graph, [], len(samples)).times, axis=0)
+    # Profiling slows the model a little, so only the proportions are its.
+    return list(map(float, times * np.median(totals) / max(times.sum(), 1e-9)))
+
+
+def profile_kernels(
+    graph: Graph,
+    kernels: Sequence[Candidate],
+    toolchain: Toolchain,
+    samples: Sequence[Feeds],
+    threads: int,
+) -> list[list[float]]:
+    """For each kernel and round: its time, as a share of the plain model's in that round."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (step,) = write_steps(graph, kernels, toolchain, folder)
+        sides = [
+            _Profiled(_optimized(graph), threads, None),
+            _Profiled(folder / step.file, threads, folder / str(step.library)),
+        ]
+        _take_turns([side.session for side in sides], samples)
+        regions = [candidate.region for candidate in kernels]
+        before = sides[0].finish(graph, [], len(samples))
+        after = sides[1].finish(graph, regions, len(samples))
+    replaced = {index for region in regions for index in region.indices}
+    fused_with = {index: group for group in before.groups for index in group}
+    shares = []
+    for region in regions:
+        # Nodes that the host had fused with the kernel's may now cost more. That is its doing.
+        orphans = {other for index in region.indices for other in fused_with.get(index, ())}
+        light = [i for i in orphans - replaced if kind_of(graph.nodes[i]) is not Kind.ANCHOR]
+        harm = np.maximum(0, (after.times[:, light] - before.times[:, light]).sum(axis=1))
+        own = after.times[:, list(region.indices)].sum(axis=1)
+        shares.append(((own + harm) / np.maximum(before.times.sum(axis=1), 1e-9)).tolist())
+    return shares
+
+
+def _optimized(graph: Graph) -> Path:
+    path = graph.folder / "optimized.onnx"
+    if not path.exists():
+        write_optimized(whole_model(graph), graph.folder, path)
+    return path
+
+
+def _options(threads: int, library: Path | None) -> Any:
+    options = ort.session_options(threads, optimize=False, library=library)
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _take_turns(sessions: Sequence[ort.HostSession], samples: Sequence[Feeds]) -> Times:
+    """The seconds of each session in each round, after one round to warm up."""
+    times: list[list[float]] = []
+    while len(times) <= _ROUNDS.start or (
+        len(times) < _ROUNDS.stop and np.sum(times[1:]) < _SECONDS
+    ):
+        times.append([])
+        for session in sessions:
+            start = time.perf_counter()
+            for feeds in samples:
+                session.run(None, feeds)
+            times[-1].append(time.perf_counter() - start)
+    return np.array(times[1:]).T
+
+
+class _Profiled:
+    """A profiled session of a model that the host has optimised and saved."""
+
+    def __init__(self, path: Path, threads: int, library: Path | None) -> None:
+        model = onnx.load(path, load_external_data=False)
+        self._nodes = [
+            (node.name, list(node.input), list(node.output)) for node in model.graph.node
+        ]
+        for position, node in enumerate(model.graph.node):
+            node.name = f"collage{position}"
+        options = _options(threads, library)
+        options.enable_profiling = True
+        options.profile_file_prefix = str(path.with_name(f"profile{id(self)}"))
+        self.session = host_session(model, path.parent, options)
+
+    def finish(self, graph: Graph, kernels: Sequence[Region], samples: int) -> _Profile:
+        path = Path(self.session.end_profiling())
+        durations = defaultdict(list)
+        for event in json.loads(path.read_bytes().decode(errors="replace"), strict=False):
+            if found := re.fullmatch(r"collage(\d+)_kernel_time", event["name"]):
+                durations[int(found[1])].append((event["dur"] + 0.5) * 1e-6)  # It rounds down.
+        path.unlink()
+        rounds = max(map(len, durations.values()), default=2 * samples) // samples - 1
+        times = np.zeros((rounds, len(graph.nodes)))
+        groups = self._origins(graph, kernels)
+        for position, indices in enumerate(groups):
+            if indices and position in durations:
+                seconds = np.reshape(durations[position], (-1, samples)).sum(axis=1)[1:]
+                weights = np.array([operations(graph.nodes[index]) + 1 for index in indices])
+                times[:, indices] += np.outer(seconds, weights / weights.sum())
+        return _Profile(times, groups)
+
+    def _origins(self, graph: Graph, kernels: Sequence[Region]) -> list[list[int]]:
+        """For each node that the host runs, the graph's nodes that it stands for."""
+        by_name = {kernel_name(region): list(region.indices) for region in kernels}
+        taken = {index for indices in by_name.values() for index in indices}
+        named = {node.proto.name: node for node in graph.nodes if node.proto.name}
+        origins = []
+        for name, _, outputs in self._nodes:
+            # Fused nodes keep their last output's name. Blocked ones are named after it.
+            values = [*outputs, name.rpartition("_nchwc")[0]]
+            ends = [graph.producers[value] for value in values if value in graph.producers]
+            pending = [node.index for node in ends or filter(None, [named.get(name)])]
+            own = list(by_name.get(name, ()))
+            while pending:
+                if (index := pending.pop()) not in taken:
+                    taken.add(index)
+                    own.append(index)
+                    pending += graph.predecessors[index]
+            origins.append(own)
+        # What the host has added, such as a reorder, counts with the kernel or reader it serves.
+        producers = {
+            name: position for position, node in enumerate(self._nodes) for name in node[2]
+        }
+        readers: dict[str, list[int]] = {}
+        for position, (_, inputs, outputs) in reversed(list(enumerate(self._nodes))):
+            sources = [self._nodes[producers[name]][0] for name in inputs if name in producers]
+            choices = [
+                origins[position],
+                *(by_name.get(source) for source in sources),
+                *(readers.get(name) for name in outputs),
+                *(origins[producers[name]] for name in inputs if name in producers),
+            ]
+            origins[position] = next(filter(None, choices), [])
+            readers |= dict.fromkeys(inputs, origins[position])
+        return origins

@@ -1,0 +1,72 @@
+"""Timing on a noisy machine: paired rounds in shuffled order, compared round by round."""
+
+import math
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from collage.runtime.ort import Feeds
+from collage.runtime.steps import Run
+
+_TURN_SECONDS = 0.06
+_MOST_ROUNDS = 61
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A median of paired ratios, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def race(
+    contenders: Mapping[str, Run], samples: Sequence[Feeds], seconds: float, least_rounds: int = 5
+) -> dict[str, list[float]]:
+    """For each contender, the seconds of one pass over the samples in each round."""
+    end = time.monotonic() + seconds
+    first_passes = [_one_pass(run, samples) for run in contenders.values()]
+    is_brief = min(first_passes) < 4 * _TURN_SECONDS
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order, shuffler = list(contenders), random.Random(0)
+    for number in range(_MOST_ROUNDS):
+        if number >= least_rounds and time.monotonic() > end:
+            break
+        shuffler.shuffle(order)
+        for name in order:
+            _wait_for_idle_threads()
+            if is_brief:  # Refill the caches that the others have emptied.
+                contenders[name](samples[-1])
+            passes = [_one_pass(contenders[name], samples)]
+            while sum(passes) < _TURN_SECONDS and len(passes) < 100:
+                passes.append(_one_pass(contenders[name], samples))
+            times[name].append(median(passes))
+    return times
+
+
+def _one_pass(run: Run, samples: Sequence[Feeds]) -> float:
+    start = time.perf_counter()
+    for feeds in samples:
+        run(feeds)
+    return time.perf_counter() - start
+
+
+def _wait_for_idle_threads() -> None:
+    """An engine's threads spin for a while after a call, and would slow the next engine."""
+    for _ in range(60):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:
+    """The interval is the sign test's, which assumes nothing about the noise."""
+    ratios = sorted(a / b for a, b in zip(numerators, denominators, strict=True))
+    count, outside = len(ratios), 0
+    while sum(math.comb(count, k) for k in range(outside + 2)) <= 0.025 * 2**count:
+        outside += 1
+    return Ratio(median(ratios), ratios[outside], ratios[-1 - outside])

@@ -1,0 +1,147 @@
+"""Worker processes own every native compile and timing, so that a crash or hang costs one job."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from collage.errors import CollageError, summary
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Job = TypeVar("Job")
+
+_HUNG_AFTER = 600.0  # seconds, unless a job says otherwise
+
+
+class JobFailed(CollageError):
+    """A job raised an error, crashed its worker, or did not finish."""
+
+
+class _Worker:
+    def __init__(self, folder: Path) -> None:
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "TMPDIR": str(folder),
+            "OPENBLAS_NUM_THREADS": "1",  # Its idle threads spin, and would spoil the timings.
+        }
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=theirs,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                start_new_session=True,
+            )
+        self._connection = Connection(ours.detach())
+
+    def ask(self, job: object, timeout: float) -> tuple[bool, Any]:
+        try:
+            self._connection.send(job)
+            if self._connection.poll(timeout):
+                return self._connection.recv()  # type: ignore[no-any-return]
+        except (EOFError, ConnectionError):
+            status = self._process.wait()
+            self._log.seek(0)
+            last_words = self._log.read()[-300:].decode(errors="replace").split()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise JobFailed(" ".join([f"its worker crashed ({cause})", *last_words])) from None
+        raise JobFailed(f"it did not finish in {timeout:.0f} s")
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+        self._log.close()
+
+
+class Workers:
+    """Starts workers as they are needed, and keeps them for the next job."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder, self._count = folder, count
+        self._idle: list[_Worker] = []
+        self._busy: set[_Worker] = set()
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self.call_within(_HUNG_AFTER, function, *arguments, **keywords)
+
+    def call_within(
+        self, seconds: float, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs
+    ) -> T:
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = _Worker(self._folder)
+        self._busy.add(worker)
+        try:
+            succeeded, result = worker.ask((function, arguments, keywords), seconds)
+        except BaseException:
+            worker.close()
+            raise
+        finally:
+            self._busy.discard(worker)
+        self._idle.append(worker)
+        if not succeeded:
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def map(self, function: Callable[[Job], T], jobs: Sequence[Job]) -> Iterator[T | JobFailed]:
+        """Run jobs side by side. Not for timings."""
+
+        def attempt(job: Job) -> T | JobFailed:
+            try:
+                return self.call(function, job)
+            except JobFailed as failure:
+                return failure
+
+        with ThreadPoolExecutor(self._count) as threads:
+            try:
+                yield from threads.map(attempt, jobs)
+            except BaseException:
+                threads.shutdown(wait=False, cancel_futures=True)
+                for worker in list(self._busy):
+                    worker.kill()
+                raise
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def serve() -> None:
+    """A worker's life."""
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    connection = Connection(os.dup(0))
+    while True:
+        try:
+            function, arguments, keywords = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((True, function(*arguments, **keywords)))
+        except Exception as error:
+            is_disk_full = "No space left on device" in str(error)  # no fault of the job's
+            connection.send((False, (OSError if is_disk_full else JobFailed)(summary(error))))
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)

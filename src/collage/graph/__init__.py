@@ -1,0 +1,1 @@
+"""The model as Collage sees it: prepared, typed, and cut into regions."""

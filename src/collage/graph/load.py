@@ -1,0 +1,98 @@
+"""Reads a model as users have it, and says what is wrong with one that cannot be read."""
+
+import hashlib
+from pathlib import Path, PurePath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from collage.errors import InputError
+from collage.files import StrPath
+from collage.graph.weights import Bytes, WeightFile, external_bytes, inner_tensors
+
+ModelSource = StrPath | bytes | onnx.ModelProto
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model: run `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive, as PyTorch saves: export the model with torch.onnx.export",
+    b"\x80": "is a pickle, as PyTorch saves: export the model with torch.onnx.export",
+}
+
+
+def load_model(source: ModelSource, weights: WeightFile) -> tuple[onnx.ModelProto, str]:
+    """The model with its large initializers moved to `weights`, and its SHA-256."""
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    data = _read(source)
+    model = _parse(data, str(path or "The model"))
+    checksum = hashlib.sha256(data)
+    del data
+
+    def side_data(tensor: onnx.TensorProto) -> Bytes:
+        contents = _read_side_file(tensor, path)
+        checksum.update(contents if isinstance(contents, bytes) else contents.data)
+        return contents
+
+    for tensor in model.graph.initializer:
+        if uses_external_data(tensor):
+            weights.store(tensor, side_data(tensor))
+        elif tensor.HasField("raw_data"):
+            weights.store(tensor, tensor.raw_data)
+    for owner in (model.graph, *model.functions):
+        for tensor in filter(uses_external_data, inner_tensors(owner.node)):
+            tensor.raw_data = bytes(side_data(tensor))
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+    # Parsed anew, so that the memory of the moved weights is freed.
+    return onnx.ModelProto.FromString(model.SerializeToString()), checksum.hexdigest()
+
+
+def _read(source: ModelSource) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, onnx.ModelProto):
+        return bytes(source.SerializeToString())
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the model {source}: {error.strerror}. Give the path of an .onnx file."
+        ) from None
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    for start, problem in _LOOKALIKES.items():
+        if data.startswith(start):
+            raise InputError(f"{name} {problem}.")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        problem = "is cut short or is not an ONNX model" if data else "is empty"
+        raise InputError(f"{name} {problem}: download or export it again.")
+    return model
+
+
+def _read_side_file(tensor: onnx.TensorProto, model: Path | None) -> Bytes:
+    location = ExternalDataInfo(tensor).location
+    if model is None:
+        raise InputError(
+            f"The model keeps weights in the file {location!r}: pass the model's path instead."
+        )
+    # Links may leave the folder, as in a Hugging Face cache, but the name itself may not.
+    if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+        raise InputError(
+            f"{model} names the data file {location!r} outside its folder: "
+            "save the model with its data beside it."
+        )
+    side_file = model.parent / location
+    try:
+        return external_bytes(tensor, model.parent)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the model's data file {side_file}: {error.strerror}. "
+            "Put it beside the model."
+        ) from None
+    except ValueError:
+        raise InputError(f"The data file {side_file} is cut short: copy it again.") from None

@@ -1,0 +1,151 @@
+"""The first stage: from a model as the user has it to a typed graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+
+from collage.errors import InputError, summary
+from collage.graph.graph import Graph, Node, Value, names_read, subgraphs
+from collage.graph.host import literal_session, replace_all
+from collage.graph.load import ModelSource, load_model
+from collage.graph.simplify import simplify
+from collage.graph.types import Shapes, arguments, observed_shapes, proven_types
+from collage.graph.weights import WeightFile, detached
+from collage.runtime import ort
+from collage.runtime.manifest import Argument
+
+MAX_NODES = 100_000
+MAX_NESTING = 24
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model that the host accepts, simplified, with its interface as it was given."""
+
+    proto: onnx.ModelProto
+    inputs: list[Argument]
+    overridable: list[Argument]
+    outputs: list[Argument]
+    folder: Path
+    sha256: str
+
+
+def open_model(source: ModelSource, folder: Path) -> Model:
+    weights = WeightFile(folder / "weights")
+    proto, sha256 = load_model(source, weights)
+    _check_limits(proto)
+    try:
+        session = literal_session(proto, folder)
+    except OSError:
+        raise
+    except Exception as error:
+        advice = "export it again"
+        if "opset" in str(error).lower() or "IR version" in str(error):
+            advice = "export it with an older opset, or upgrade onnxruntime"
+        reason = summary(error).rpartition(".onnx failed:")[2].strip()
+        raise InputError(
+            f"ONNX Runtime {ort.VERSION} refuses the model: {advice}. It says: {reason}"
+        ) from None
+    inputs, outputs = arguments(session.get_inputs()), arguments(session.get_outputs())
+    overridable = arguments(session.get_overridable_initializers())
+    del session
+    return Model(simplify(proto, folder, weights), inputs, overridable, outputs, folder, sha256)
+
+
+def _check_limits(model: onnx.ModelProto) -> None:
+    functions = {(function.domain, function.name): function for function in model.functions}
+    count = 0
+    pending = [(model.graph.node, 0)]
+    while pending:
+        nodes, nesting = pending.pop()
+        count += len(nodes)
+        if count > MAX_NODES:
+            raise InputError(f"The model has over {MAX_NODES:,} nodes, the limit: split it.")
+        if nesting > MAX_NESTING:
+            raise InputError(
+                f"The model nests subgraphs or functions over {MAX_NESTING} deep, the limit: "
+                "flatten it."
+            )
+        for node in nodes:
+            pending += [(graph.node, nesting + 1) for graph in subgraphs(node)]
+            if function := functions.get((node.domain, node.op_type)):
+                pending.append((function.node, nesting + 1))
+
+
+def prepare(model: Model, samples: Sequence[ort.Feeds], *, threads: int, freeze: bool) -> Graph:
+    """The graph, with the shapes that the samples give."""
+    given = {
+        argument.name: tuple(feeds[argument.name].shape for feeds in samples)
+        for argument in model.inputs
+        if argument.type.startswith("tensor")
+    }
+    model = _frozen(model, given) if freeze else model
+    types = proven_types(model.proto, model.folder)
+    values = (Value(name, type_proto) for name, type_proto in types.items())
+    open_shaped = [v.name for v in values if v.dtype is not None and v.static_shape is None]
+    shapes = observed_shapes(model.proto, open_shaped, samples, model.folder, threads)
+    return _graph(model, types, shapes, len(samples))
+
+
+def prepare_again(model: Model, shapes: Shapes, *, freeze: bool) -> Graph:
+    """The graph that `prepare` gave, from the shapes that a plan has kept. Runs nothing."""
+    model = _frozen(model, shapes) if freeze else model
+    samples = max(map(len, shapes.values()), default=1)
+    return _graph(model, proven_types(model.proto, model.folder), shapes, samples)
+
+
+def kept_shapes(graph: Graph) -> Shapes:
+    """What `prepare_again` needs."""
+    inputs = {argument.name for argument in graph.inputs}
+    return {
+        name: value.observed
+        for name, value in graph.values.items()
+        if value.observed and (value.static_shape is None or name in inputs)
+    }
+
+
+def _frozen(model: Model, shapes: Shapes) -> Model:
+    """Fix each size of the inputs on which all samples agree."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for value in proto.graph.input:
+        seen = shapes.get(value.name, ())
+        if len(set(map(len, seen))) == 1:
+            dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True)]
+            element = value.type.tensor_type.elem_type
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, dims))
+    return replace(model, proto=proto)
+
+
+def _graph(
+    model: Model, types: Mapping[str, onnx.TypeProto], shapes: Shapes, samples: int
+) -> Graph:
+    graph = model.proto.graph
+    inputs = {value.name for value in graph.input}
+    constants = {t.name: detached(t) for t in graph.initializer if t.name not in inputs}
+    values = {}
+    for name, type_proto in types.items():
+        value = Value(name, type_proto, shapes.get(name, ()), constants.get(name), model.folder)
+        if (static := value.static_shape) is not None:
+            value = replace(value, observed=(static,) * samples)
+        values[name] = value
+    opsets = {opset.domain: opset.version for opset in model.proto.opset_import}
+    nodes = tuple(
+        Node(
+            index,
+            proto,
+            opsets.get(proto.domain, 1),
+            inputs=tuple(values.get(name) for name in proto.input),
+            outputs=tuple(values[name] for name in proto.output if name),
+            reads=tuple(values[name] for name in names_read(proto)),
+        )
+        for index, proto in enumerate(graph.node)
+    )
+    shell = onnx.ModelProto()
+    shell.CopyFrom(model.proto)
+    del shell.graph.node[:]
+    replace_all(shell.graph.initializer, (t for t in graph.initializer if t.name in inputs))
+    interface = (model.inputs, model.overridable, model.outputs)
+    return Graph(nodes, values, *interface, shell, model.folder, model.sha256)

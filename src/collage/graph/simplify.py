@@ -1,0 +1,116 @@
+"""Puts a model in the form that the rest of Collage assumes: inlined, folded and sorted."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnx_ir.passes.common import InlinePass, TopologicalSortPass
+
+from collage.graph.graph import is_random, names_read, op_of, subgraphs
+from collage.graph.host import literal_session, replace_all
+from collage.graph.weights import WeightFile
+
+# The host needs to see these to run quantised ops as such.
+_NEVER_FOLDED = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear"})
+
+
+def simplify(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> onnx.ModelProto:
+    ir_model = onnx_ir.from_proto(model)
+    if model.functions:
+        InlinePass()(ir_model)
+    TopologicalSortPass()(ir_model)
+    model = onnx_ir.to_proto(ir_model)
+    graph = model.graph
+    if model.ir_version < 4:  # There every initializer is listed as an input, yet is constant.
+        constants = {tensor.name for tensor in graph.initializer}
+        replace_all(graph.input, (value for value in graph.input if value.name not in constants))
+        model.ir_version = 4
+    _fold_constants(model, folder, weights)
+    replace_all(graph.node, post_order(graph.node, [output.name for output in graph.output]))
+    drop_unused(graph)
+    return model
+
+
+def drop_unused(graph: onnx.GraphProto) -> None:
+    """Remove the initializers and declared types that nothing refers to."""
+    used = {name for node in graph.node for name in names_read(node)}
+    used.update(value.name for value in (*graph.input, *graph.output))
+    made = {name for node in graph.node for name in node.output}
+    replace_all(graph.initializer, (tensor for tensor in graph.initializer if tensor.name in used))
+    replace_all(graph.value_info, (info for info in graph.value_info if info.name in made))
+
+
+def post_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """Of sorted nodes, those that the outputs need, each right after its inputs.
+
+    Visiting the deepest input first keeps short side branches beside their readers, which keeps
+    the search's states few.
+    """
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    inputs = [[producers[n] for n in names_read(node) if n in producers] for node in nodes]
+    depths: list[int] = []
+    for indices in inputs:
+        depths.append(1 + max((depths[index] for index in indices), default=0))
+
+    def deepest_last(indices: list[int]) -> list[tuple[int, bool]]:
+        return [(index, False) for index in sorted(indices, key=lambda i: (depths[i], -i))]
+
+    order: list[int] = []
+    entered: set[int] = set()
+    stack = deepest_last([producers[name] for name in outputs if name in producers])
+    while stack:
+        index, inputs_done = stack.pop()
+        if inputs_done:
+            order.append(index)
+        elif index not in entered:
+            entered.add(index)
+            stack += [(index, True), *deepest_last(inputs[index])]
+    return [nodes[index] for index in order]
+
+
+def _fold_constants(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> None:
+    graph = model.graph
+    constant = {tensor.name for tensor in graph.initializer} - {v.name for v in graph.input}
+    folded, kept = [], []
+    for node in graph.node:
+        if _is_foldable(node) and all(name in constant for name in node.input if name):
+            constant.update(node.output)
+            folded.append(node)
+        else:
+            kept.append(node)
+    needed = {name for node in kept for name in names_read(node)}
+    needed.update(output.name for output in graph.output)
+    names = [name for node in folded for name in node.output if name in needed]
+    if not names:
+        return
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    folding = onnx.helper.make_graph(folded, "fold", [], outputs, graph.initializer)
+    drop_unused(folding)
+    try:
+        session = literal_session(
+            onnx.helper.make_model(
+                folding, opset_imports=model.opset_import, ir_version=model.ir_version
+            ),
+            folder,
+        )
+        types = [output.type for output in session.get_outputs()]
+        results = session.run(names, {})
+    except Exception:  # Types that NumPy lacks, for one. The host then folds when it loads.
+        return
+    tensors = [
+        weights.add(name, result)
+        for name, result in zip(names, results, strict=True)
+        if isinstance(result, np.ndarray)
+    ]
+    if types == [f"tensor({onnx.TensorProto.DataType.Name(t.data_type).lower()})" for t in tensors]:
+        graph.initializer.extend(tensors)
+        replace_all(graph.node, kept)
+
+
+def _is_foldable(node: onnx.NodeProto) -> bool:
+    makes_no_tensor = "Sequence" in node.op_type or "Optional" in node.op_type
+    return not (
+        op_of(node) in _NEVER_FOLDED or makes_no_tensor or is_random(node) or any(subgraphs(node))
+    )

@@ -1,0 +1,91 @@
+"""Large tensors live in a side file: models stay small, and processes share the pages."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+# Smaller tensors stay in the model, since shape inference cannot read a side file.
+INLINE_BYTES = 1024
+_ALIGNMENT = 64
+
+Bytes = bytes | NDArray[np.uint8]
+
+
+class WeightFile:
+    """A side file that tensors are appended to, each on a cache line of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def store(self, tensor: TensorProto, data: Bytes) -> None:
+        """Make `data` the contents of `tensor`."""
+        tensor.ClearField("raw_data")
+        tensor.ClearField("data_location")
+        del tensor.external_data[:]
+        if len(data) < INLINE_BYTES:
+            tensor.raw_data = bytes(data)
+            return
+        with self._path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            place = {"location": self._path.name, "offset": file.tell(), "length": len(data)}
+            file.write(data if isinstance(data, bytes) else data.data)
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+
+    def add(self, name: str, array: NDArray[Any]) -> TensorProto:
+        tensor = numpy_helper.from_array(array, name)
+        if tensor.HasField("raw_data"):
+            self.store(tensor, tensor.raw_data)
+        return detached(tensor)
+
+
+def detached(tensor: TensorProto) -> TensorProto:
+    """A copy that lets go of memory: protobuf frees cleared fields only with their message."""
+    return TensorProto.FromString(tensor.SerializeToString())
+
+
+def external_bytes(tensor: TensorProto, folder: Path) -> Bytes:
+    place = ExternalDataInfo(tensor)
+    if 0 in tensor.dims:
+        return b""
+    return np.memmap(folder / place.location, np.uint8, "r", place.offset or 0, place.length)
+
+
+def read_tensor(tensor: TensorProto, folder: Path) -> NDArray[Any]:
+    if not uses_external_data(tensor):
+        return numpy_helper.to_array(tensor)
+    data = external_bytes(tensor, folder)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if len(data) == dtype.itemsize * np.prod(tensor.dims):
+        return np.frombuffer(data, dtype).reshape(tensor.dims)
+    packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data))
+    return numpy_helper.to_array(packed)
+
+
+def inner_tensors(nodes: Any) -> Iterator[TensorProto]:
+    """The tensors in nodes' attributes and subgraphs."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        for graph in (attribute.g, *attribute.graphs):
+            yield from graph.initializer
+            yield from inner_tensors(graph.node)
+
+
+def save_with_weights(
+    model: onnx.ModelProto, folder: Path, path: Path, data: Path | None = None
+) -> None:
+    """Write a model whose weights lie in `folder` to `path`, with its own side file."""
+    weights = WeightFile(data or path.with_name(f"{path.name}.data"))
+    for tensor in model.graph.initializer:
+        if uses_external_data(tensor):
+            weights.store(tensor, external_bytes(tensor, folder))
+    path.write_bytes(model.SerializeToString())

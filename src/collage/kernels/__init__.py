@@ -1,0 +1,1 @@
+"""Kernels that TVM compiles: one module for each family, and the pieces that they share."""

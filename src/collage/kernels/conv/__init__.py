@@ -1,0 +1,1 @@
+"""Convolutions of any rank, by Winograd's minimal filtering."""

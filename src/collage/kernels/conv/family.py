@@ -1,0 +1,102 @@
+"""Offers Conv and ConvTranspose, with the element-wise nodes in front of and behind them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage import rules
+from collage.graph.graph import Node
+from collage.graph.region import Region
+from collage.kernels.anchor import add_bias, anchor_of, constant_weights, fits_blocks
+from collage.kernels.broadcast import blocked_operands, epilogue_of
+from collage.kernels.conv.axis import windows_of
+from collage.kernels.conv.kernel import Convolution
+from collage.kernels.conv.tuning import Problem, promising
+from collage.kernels.family import Call, Family, Knobs, Unsupported, need, only_output, shape_of
+from collage.kernels.translate import Translation, is_elementwise
+from collage.plan.target import Target
+
+_OPS = ("Conv", "ConvTranspose")
+
+
+def _problem(node: Node) -> Problem:
+    shape = shape_of(constant_weights(node))
+    need(3 <= len(shape) <= 5 and all(shape), "it has over three spatial axes, or is empty")
+    groups = node.attributes.get("group", 1)
+    sizes = (shape[1], shape[0] // groups)
+    channels, filters = sizes[::-1] if node.op == "ConvTranspose" else sizes
+    need(groups == 1 or channels > 1, "it is depthwise")
+    return Problem(tuple(windows_of(node)), groups, channels, filters, shape_of(node.outputs[0]))
+
+
+def _grouped_weights(node: Node, problem: Problem, merged: int) -> NDArray[Any]:
+    """As [group][filter][channel][taps...], with merged groups on the diagonal."""
+    weights = constant_weights(node).array()
+    weights = weights.reshape(problem.groups, -1, *weights.shape[1:])
+    if node.op == "ConvTranspose":
+        weights = weights.swapaxes(1, 2)
+    taps = weights.shape[3:]
+    shape = (problem.groups // merged, merged, problem.filters, merged, problem.channels, *taps)
+    diagonal = np.zeros(shape, np.float32)
+    for member in range(merged):
+        diagonal[:, member, :, member] = weights[member::merged]
+    return diagonal.reshape(shape[0], merged * problem.filters, merged * problem.channels, *taps)
+
+
+def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    problem, lanes = _problem(node), target.instructions.lanes
+    layout = problem.layout(knobs, lanes)
+    blocked = bool(knobs["blocked"])
+    need(
+        not blocked or fits_blocks(node.outputs[0], layout.filters, target), "it cannot be blocked"
+    )
+    data = (before[0] if before else node).reads[0]
+    prologue = Translation(data)
+    prologue.add(before)
+    program = prologue.program(node.reads[0])
+    need(not prologue.operands and not program.reductions, "what precedes it is not unary")
+    translation = Translation(node.outputs[0])
+    add_bias(translation, node)
+    epilogue = epilogue_of(
+        translation, after, node.outputs[0], only_output(region), blocked=blocked
+    )
+    blocked_input = blocked and fits_blocks(data, layout.channels, target)
+
+    def weights() -> NDArray[Any]:
+        return layout.pack(_grouped_weights(node, problem, problem.merged_groups(lanes)))
+
+    return Call(
+        Convolution(layout, blocked_input, program, epilogue),
+        [data, weights, *translation.operands],
+        blocked_operands(translation, epilogue, 2) | frozenset([0] * blocked_input),
+        blocked,
+    )
+
+
+def _variants(region: Region, target: Target) -> list[Knobs]:
+    tilings = promising(_problem(anchor_of(region, _OPS)[1]), target.instructions, target.threads)
+    plain: list[Knobs] = [{**knobs, "blocked": 0} for knobs in tilings]
+    _call(region, plain[0], target)
+    try:
+        _call(region, {**plain[0], "blocked": 1}, target)
+    except Unsupported:
+        return plain
+    return [*({**knobs, "blocked": 1} for knobs in tilings), plain[0]]
+
+
+def _anchor(op: str) -> rules.Rule:
+    activations = (rules.op(name) for name in ("LeakyRelu", "Relu"))
+    return rules.pattern(rules.op(op, rules.either(rules.anything, *activations), rules.constant), _starts_well)
+
+
+def _starts_well(region: Region) -> bool:
+    """An activation that is its input's only reader is better off in the kernel before it."""
+    readers = region.graph.readers[region.nodes[0].reads[0].name]
+    return len(region) == 1 or (len(region.outputs) == 1 and len(readers) > 1)
+
+
+FAMILY = Family(
+    "conv", rules.fuse(rules.union(*map(_anchor, _OPS)), is_elementwise), _variants, _call
+)

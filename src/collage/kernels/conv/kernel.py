@@ -1,0 +1,399 @@
+"""The convolution kernel.
+
+A block is a run of tiles, counted through the batch and all axes. Its inputs are transformed
+once. Then, for one chunk of filters after another, each position of the tile is a small matrix
+product, and the sums are transformed back, finished by the epilogue and stored.
+
+Vectors follow the channels. Tensors are in the host's blocked layout, or plain and transposed on
+the way through a small stage. The knobs are in `tuning.py`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+
+from collage.kernels.broadcast import Epilogue, blocked_strides, strides_of
+from collage.kernels.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    all_of,
+    choose,
+    divide,
+    divide_up,
+    dot,
+    equal,
+    least,
+    most,
+    remainder,
+)
+from collage.kernels.conv.axis import Axis
+from collage.kernels.conv.layout import Layout
+from collage.kernels.program import Program
+from collage.kernels.tile import LINE, Tile, for_row_groups, spread
+from collage.kernels.vector import first_lane, fma, select, splat, total, transpose
+
+_INPUT, _WEIGHTS, _EPILOGUE = range(3)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    layout: Layout
+    blocked_input: bool
+    prologue: Program  # on each input element, before padding
+    epilogue: Epilogue
+
+    def emit(self, b: Builder) -> None:
+        _Emitter(self, b).emit()
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring units along the last axis."""
+
+    image: Expr
+    starts: list[Expr]  # on each axis, the first output before phases are interleaved
+    units: Expr
+    tile: Expr  # the first one's number within the block
+
+
+class _Emitter:
+    def __init__(self, kernel: Convolution, b: Builder) -> None:
+        self.kernel, self.layout, self.b = kernel, kernel.layout, b
+        layout = self.layout
+        self.batch, channels, *self.sizes = b.shape(_INPUT, 2 + len(layout.axes))
+        pairs = list(zip(layout.axes, self.sizes, strict=True))
+        self.output_sizes = [b.let(axis.window.output_size(size)) for axis, size in pairs]
+        b.require(equal(channels, layout.groups * layout.channels))
+        b.require(*(size > 0 for size in (*self.sizes, *self.output_sizes)))
+        self.shape = [self.batch, layout.groups * layout.filters, *self.output_sizes]
+        self.epilogue = kernel.epilogue.bind(b, _EPILOGUE, self.shape)
+        units = [a.units(size) for a, size in zip(layout.axes, self.output_sizes, strict=True)]
+        tiles = [b.let(n * axis.interleaved) for n, axis in zip(units, layout.outer, strict=False)]
+        self.grid = [self.batch, *tiles, b.let(units[-1])]
+        starts = accumulate(layout.scratch_parts[:-1], initial=0)
+        self.inputs, self.sums, self.stage, self.panels = (b.scratch + start for start in starts)
+
+    def emit(self) -> None:
+        b, layout = self.b, self.layout
+        units = b.let(prod(self.grid))
+        blocks = b.let(divide_up(units, layout.units))
+        if layout.groups == 1:  # Equal shares spare threads the transform of each other's blocks.
+            even = least(units, divide_up(blocks, b.threads) * b.threads)
+            blocks = b.let(choose(blocks > b.threads, even, blocks))
+        is_plenty = blocks * layout.groups >= 8 * b.threads
+        splits = b.let(choose(is_plenty, 1, layout.chunks))
+        b.launch(self.shape, layout.groups * blocks * splits, sum(layout.scratch_parts))
+
+        self.group, block, split = b.split(b.task, [layout.groups, blocks, splits])
+        self.first, self.end = (b.let(divide(units * (block + i), blocks)) for i in (0, 1))
+        self.squares = b.variable(splat(b, 0.0))
+        with b.unless_scratch_holds(self.group * blocks + block), self._runs() as run:
+            self._transform_inputs(run)
+        with b.loop(split, choose(is_plenty, layout.chunks, split + 1)) as chunk:
+            self._multiply(chunk)
+            slots = layout.chunk_vectors // layout.last.phases
+            with (
+                self._runs() as run,
+                b.loop(chunk * slots, least((chunk + 1) * slots, layout.slots)) as slot,
+            ):
+                self._transform_sums(run, slot - chunk * slots)
+                self._store(run, slot)
+        # The transforms turn an infinity into NaN, and overflow sooner than a direct sum.
+        b.require(first_lane(b, total(b, self.squares.get())) < 3e38)
+
+    @contextmanager
+    def _runs(self) -> Iterator[_Run]:
+        b, layout, length = self.b, self.layout, self.grid[-1]
+        with b.loop(b.let(divide(self.first, length)), divide_up(self.end, length)) as line:
+            start = b.let(most(self.first, line * length))
+            units = b.let(least(self.end, (line + 1) * length) - start)
+            image, *tiles = b.split(line, self.grid[:-1])
+            starts = [
+                self._first_output(axis, t) for axis, t in zip(layout.outer, tiles, strict=True)
+            ]
+            starts.append(b.let((start - line * length) * layout.last.unit))
+            yield _Run(image, starts, units, b.let((start - self.first) * layout.last.interleaved))
+
+    def _first_output(self, axis: Axis, tile: Expr) -> Expr:
+        return self.b.let(
+            divide(tile, axis.interleaved) * axis.unit + remainder(tile, axis.interleaved)
+        )
+
+    def _transform_inputs(self, run: _Run) -> None:
+        b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
+        columns = b.let(last.span(run.units))
+        with b.loop(-(-layout.sources // lanes)) as vector:
+            with b.loop(layout.outer_positions) as position:
+                row = (self.stage + position * layout.stage_row).held()
+                fill = self._copy_row if self.kernel.blocked_input else self._transpose_rows
+                fill(run, vector * lanes, position, row, columns)
+            self._along_outer_axes(columns, forward=True)
+            with (
+                b.loop(layout.outer_positions) as position,
+                b.loop(len(last.offsets)) as piece,
+            ):
+                row = (
+                    self.stage
+                    + position * layout.stage_row
+                    + self._pick(last.offsets, piece) * lanes
+                )
+                plane = self.inputs + position * (last.transform.size * layout.input_plane)
+                plane += run.tile * layout.input_row + piece * layout.source_pitch + vector * lanes
+                row, plane = row.held(), plane.held()
+                with b.loop(run.units * last.interleaved) as tile:
+                    source = row + self._first_output(last, tile) * (last.step * lanes)
+                    values = [
+                        (source + i * last.spacing * lanes).load()
+                        for i in range(last.transform.size)
+                    ]
+                    for i, value in enumerate(last.transform.inputs(b, values)):
+                        (plane + tile * layout.input_row + i * layout.input_plane).store(value)
+
+    def _pick(self, numbers: Sequence[int], position: Expr) -> Expr:
+        picked: Expr = numbers[0]
+        for other, number in enumerate(numbers[1:], 1):
+            picked = choose(equal(position, other), number, picked)
+        return self.b.let(picked)
+
+    def _input_row(self, run: _Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
+        """A source's channel, its row's place within the channel, and whether that is inside."""
+        b, layout = self.b, self.layout
+        *pieces, channel = b.split(
+            source, [*(len(a.offsets) for a in layout.outer), layout.channels]
+        )
+        within = b.split(position, [axis.transform.size for axis in layout.outer])
+        rows = [
+            b.let(start * a.step + i * a.spacing + self._pick(a.offsets, piece) - a.padding)
+            for a, start, i, piece in zip(layout.outer, run.starts, within, pieces, strict=False)
+        ]
+        inside = all_of(
+            *(all_of(r >= 0, r < size) for r, size in zip(rows, self.sizes, strict=False))
+        )
+        channel += (run.image * layout.groups + self.group) * layout.channels
+        return b.let(channel), b.let(dot(rows, strides_of(b, self.sizes)[:-1])), b.let(inside)
+
+    def _first_column(self, run: _Run) -> Expr:
+        return self.b.let(run.starts[-1] * self.layout.last.step - self.layout.last.padding)
+
+    def _prologue(self, value: Expr) -> Expr:
+        return self.kernel.prologue.evaluate(self.b, lambda operand: None, value)
+
+    def _copy_row(
+        self, run: _Run, source: Expr, position: Expr, row: Pointer, columns: Expr
+    ) -> None:
+        b, lanes, first = self.b, self.b.lanes, self._first_column(run)
+        channel, place, inside = self._input_row(run, source, position)
+        plane = b.let(prod(self.sizes))
+        data = (b.tensor(_INPUT) + channel * plane + (place + first) * lanes).held()
+        low = b.let(least(columns, most(0, 0 - first)))
+        high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
+        with b.loop(low, high) as column:
+            (data + plane * lanes + column * lanes).prefetch()
+            (row + column * lanes).store(self._prologue((data + column * lanes).load()))
+        with b.loop(columns - (high - low)) as blank:
+            (row + choose(blank < low, blank, blank + high - low) * lanes).store(splat(b, 0.0))
+
+    def _transpose_rows(
+        self, run: _Run, source: Expr, position: Expr, row: Pointer, columns: Expr
+    ) -> None:
+        b, layout, lanes, first = self.b, self.layout, self.b.lanes, self._first_column(run)
+        plane, width = b.let(prod(self.sizes)), self.sizes[-1]
+        if layout.channels % lanes:  # Spare lanes repeat the last source, under zero weights.
+            sources = (least(source + lane, layout.sources - 1) for lane in range(lanes))
+            places = [self._input_row(run, b.let(each), position) for each in sources]
+        else:
+            channel, place, inside = self._input_row(run, source, position)
+            places = [(channel + lane, place, inside) for lane in range(lanes)]
+        data = b.tensor(_INPUT) + first
+        rows = [
+            ((data + channel * plane + place).held(), inside) for channel, place, inside in places
+        ]
+        all_inside = b.let(all_of(*(inside for _, inside in rows)))
+        with b.loop(divide_up(columns, lanes)) as step:
+            column = b.let(step * lanes)
+            vectors = [b.variable(splat(b, 0.0)) for _ in rows]
+            with b.when(all_of(all_inside, first + column >= 0, first + column + lanes <= width)):
+                for vector, (data, _) in zip(vectors, rows, strict=True):
+                    (data + plane * lanes + column).prefetch()
+                    vector.set(self._prologue((data + column).load()))
+            with b.otherwise():
+                mask = b.mask(0 - first - column, width - first - column)
+                for vector, (data, inside) in zip(vectors, rows, strict=True):
+                    with b.when(inside):
+                        vector.set(select(b, mask, self._prologue((data + column).load(mask)), 0.0))
+            for i, value in enumerate(transpose(b, [vector.get() for vector in vectors])):
+                (row + (column + i) * lanes).store(value)
+
+    def _along_outer_axes(self, columns: Expr, *, forward: bool) -> None:
+        """Transform the stage in place."""
+        b, layout = self.b, self.layout
+        counts = [axis.transform.size for axis in layout.outer]
+        strides = [prod(counts[n + 1 :]) * layout.stage_row for n in range(len(counts))]
+        for number, axis in enumerate(layout.outer):
+            transform = axis.transform
+            if transform.size == 1:
+                continue
+            others = [1 if n == number else count for n, count in enumerate(counts)]
+            with b.loop(prod(others)) as line:
+                row = (self.stage + dot(b.split(line, others), strides)).held()
+                with b.loop(columns) as column:
+                    places = [
+                        row + column * b.lanes + i * strides[number] for i in range(transform.size)
+                    ]
+                    apply = transform.inputs if forward else transform.results
+                    values = apply(b, [place.load() for place in places])
+                    for place, value in zip(places, values, strict=False):
+                        place.store(value)
+            if not forward:
+                counts[number] = transform.outputs
+
+    def _multiply(self, chunk: Expr) -> None:
+        b, layout, transform = self.b, self.layout, self.layout.last.transform
+        panels = layout.chunk_vectors // layout.vectors
+        depth_blocks = layout.depth // layout.depth_block
+        counts = [panels, layout.outer_positions, depth_blocks]
+        stored = layout.stored_taps * layout.panel_floats
+        start = b.tensor(_WEIGHTS) + (self.group * layout.chunks + chunk) * layout.chunk_floats
+        with b.loop(prod(counts)) as number:
+            panel, position, depth_block = b.split(number, counts)
+            weights = (start + number * stored).held()
+            if layout.late:
+                self._transform_filters(weights)
+            with b.loop(transform.size) as i:
+                plane = position * transform.size + i
+                inputs = self.inputs + plane * layout.input_plane + depth_block * layout.depth_block
+                sums = self.sums + plane * layout.sum_plane + panel * (layout.vectors * b.lanes)
+                if layout.late:
+                    current = self.panels + i * spread(layout.panel_floats)
+                    ahead = weights + stored + i * (stored // transform.size)
+                else:
+                    current = weights + i * layout.panel_floats
+                    ahead = current + layout.panel_floats
+                is_first = equal(depth_block, 0) if depth_blocks > 1 else None
+                self._multiply_panel(
+                    inputs.held(), current.held(), sums.held(), ahead.held(), is_first
+                )
+
+    def _multiply_panel(
+        self, inputs: Pointer, panel: Pointer, sums: Pointer, ahead: Pointer, is_first: Expr
+    ) -> None:
+        b, layout = self.b, self.layout
+        steps = max(count for count in range(1, 5) if layout.depth_block % count == 0)
+        turns = layout.depth_block // steps
+        # The next panel is fetched in equal shares by the groups that a full block has.
+        groups = -(-layout.tiles // layout.rows)
+        floats = layout.panel_floats * layout.stored_taps // layout.last.transform.size
+        share = -(-floats // (groups * turns))
+
+        def multiply(group: Expr, first: Expr, rows: int) -> None:
+            left = (inputs + first * layout.input_row).held()
+            fetched = (ahead + group * (turns * share)).held()
+
+            def prefetch(turn: Expr) -> None:
+                for line in range(0, share, LINE):
+                    (fetched + turn * share + line).prefetch()
+
+            Tile(rows, layout.vectors, steps).multiply(
+                b,
+                lambda row, turn: left + row * layout.input_row + turn * steps,
+                panel,
+                turns,
+                lambda row: sums + (first + row) * layout.sum_row,
+                is_first=is_first,
+                prefetch=prefetch,
+            )
+
+        tiles = b.let((self.end - self.first) * layout.last.interleaved)
+        for_row_groups(b, tiles, min(layout.rows, layout.tiles), multiply)
+
+    def _transform_filters(self, weights: Pointer) -> None:
+        b, layout, transform = self.b, self.layout, self.layout.last.transform
+        with b.loop(layout.panel_floats // b.lanes) as vector:
+            taps = [
+                weights + tap * layout.panel_floats + vector * b.lanes
+                for tap in range(transform.taps)
+            ]
+            for i, value in enumerate(transform.filters(b, [tap.load() for tap in taps])):
+                (self.panels + i * spread(layout.panel_floats) + vector * b.lanes).store(value)
+
+    def _transform_sums(self, run: _Run, slot: Expr) -> None:
+        b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
+        with b.loop(layout.outer_positions) as position, b.loop(last.phases) as phase:
+            plane = self.sums + position * (last.transform.size * layout.sum_plane)
+            plane = (
+                plane + run.tile * layout.sum_row + (slot * last.phases + phase) * lanes
+            ).held()
+            row = (self.stage + position * layout.stage_row + phase * lanes).held()
+            with b.loop(run.units * last.interleaved) as tile:
+                source = plane + tile * layout.sum_row
+                sums = [(source + i * layout.sum_plane).load() for i in range(last.transform.size)]
+                values = last.transform.results(b, sums)
+                # Between them, the first and the last result hold every sum.
+                ends = fma(b, values[0], values[0], values[-1] * values[-1])
+                self.squares.set(self.squares.get() + ends)
+                target = row + self._first_output(last, tile) * (last.phases * lanes)
+                for i, value in enumerate(values):
+                    (target + i * last.interleaved * last.phases * lanes).store(value)
+        self._along_outer_axes(b.let(run.units * (last.unit * last.phases)), forward=False)
+
+    def _store(self, run: _Run, slot: Expr) -> None:
+        b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
+        vector, *phases = b.split(slot, [0, *(axis.phases for axis in layout.outer)])
+        start = b.let(run.starts[-1] * last.phases - last.cropped)
+        first = b.let(most(start, 0))
+        count = b.let(least(start + run.units * (last.unit * last.phases), self.shape[-1]) - first)
+        outputs = [axis.transform.outputs for axis in layout.outer]
+        sizes = [axis.transform.size for axis in layout.outer]
+        with b.loop(prod(outputs)) as line:
+            within = b.split(line, outputs)
+            rows = [
+                b.let((begin + i * axis.interleaved) * axis.phases + phase - axis.cropped)
+                for axis, begin, i, phase in zip(
+                    layout.outer, run.starts, within, phases, strict=False
+                )
+            ]
+            inside = (
+                all_of(r >= 0, r < size) for r, size in zip(rows, self.output_sizes, strict=False)
+            )
+            with b.when(all_of(*inside)):
+                position = dot(within, strides_of(b, sizes))
+                staged = (self.stage + position * layout.stage_row + (first - start) * lanes).held()
+                place = [run.image, self.group * layout.filters + vector * lanes, *rows, first]
+                if self.kernel.epilogue.blocked:
+                    self._store_blocked(staged, place, count)
+                else:
+                    self._store_plain(staged, place, count, layout.filters - vector * lanes)
+
+    def _output(self) -> Pointer:
+        return self.b.tensor(_EPILOGUE + len(self.kernel.epilogue.operands))
+
+    def _store_blocked(self, staged: Pointer, place: list[Expr], count: Expr) -> None:
+        b, lanes = self.b, self.b.lanes
+        strides = blocked_strides(b, strides_of(b, self.shape))
+        output, operands = (self._output() + dot(place, strides)).held(), self.epilogue.rows(place)
+        with b.loop(count) as column:
+            moved = [
+                row + column * s[-1] for row, s in zip(operands, self.epilogue.strides, strict=True)
+            ]
+            value = self.epilogue.apply((staged + column * lanes).load(), moved, 0)
+            (output + column * lanes).store(value)
+
+    def _store_plain(self, staged: Pointer, place: list[Expr], count: Expr, filters: Expr) -> None:
+        b, lanes = self.b, self.b.lanes
+        with b.loop(divide_up(count, lanes)) as step:
+            places = [staged + (step * lanes + i) * lanes for i in range(lanes)]
+            for target, value in zip(places, transpose(b, [p.load() for p in places]), strict=True):
+                target.store(value)
+        strides = strides_of(b, self.shape)
+        with b.loop(least(lanes, filters)) as lane:
+            here = [place[0], place[1] + lane, *place[2:]]
+            output, operands = (
+                (self._output() + dot(here, strides)).held(),
+                self.epilogue.rows(here),
+            )
+            for column, mask in b.vectors(count):
+                value = (staged + (column + lane) * lanes).load()
+                (output + column).store(self.epilogue.apply(value, operands, column, mask), mask)

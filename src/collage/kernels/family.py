@@ -1,0 +1,72 @@
+"""What a family of kernels is, and what it makes of a region."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from collage.graph.graph import Value
+from collage.graph.region import Region
+from collage.kernels.builder import MAX_INPUTS, Builder
+from collage.plan.plan import Shape
+from collage.plan.target import Target
+from collage.rules import Rule
+
+Knobs = Mapping[str, Any]
+# A value of the graph, or a constant that is worked out when a bundle is built.
+Operand = Value | Callable[[], NDArray[Any]]
+
+
+class Unsupported(Exception):
+    """A family has no kernel for a region. The message says why."""
+
+
+class Kernel(Protocol):
+    """A frozen dataclass of all that decides the code: equal kernels are compiled once."""
+
+    def emit(self, b: Builder) -> None: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with its operands. It gives the region's one output."""
+
+    kernel: Kernel
+    operands: Sequence[Operand]
+    # The operands that it takes in the host's blocked layout, and whether it gives that layout.
+    blocked_operands: frozenset[int] = frozenset()
+    blocked_output: bool = False
+
+    def __post_init__(self) -> None:
+        need(len(self.operands) <= MAX_INPUTS, f"it reads over {MAX_INPUTS} tensors")
+
+
+@dataclass(frozen=True)
+class Family:
+    label: str
+    rule: Rule
+    # Both raise Unsupported. The variants that are worth measuring come first.
+    variants: Callable[[Region, Target], Sequence[Knobs]]
+    call: Callable[[Region, Knobs, Target], Call]
+
+
+def need(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def shape_of(value: Value | None) -> Shape:
+    """A value's shape in the sample where it is largest."""
+    if value is None or len(set(map(len, value.observed))) != 1:
+        raise Unsupported("a tensor's rank is not known, or differs between the samples")
+    return max(value.observed, key=sum)
+
+
+def only_output(region: Region) -> Value:
+    need(len(region.outputs) == 1, "it has several outputs")
+    return region.outputs[0]
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

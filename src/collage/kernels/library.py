@@ -1,0 +1,89 @@
+"""Links compiled kernels with the custom op into a library that the host loads."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from collage.errors import CollageError
+from collage.files import digest
+from collage.plan.machine import ISAS, Isa
+from collage.plan.target import Target
+from collage.runtime import ort
+from collage.runtime.manifest import installed_version
+
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    domain: str
+    positions: Mapping[str, int]  # the `kernel` attribute for each symbol
+
+
+@cache
+def generator_version() -> str:
+    """Changes with the kernels' source, so that no stale code or timing is ever reused."""
+    sources = sorted(path for path in _HERE.rglob("*") if path.suffix in (".py", ".c"))
+    return digest(installed_version("apache-tvm"), [path.read_bytes() for path in sources])
+
+
+def symbol_of(kernel: object, target: Target) -> str:
+    return f"kernel_{digest(kernel, target.isa, target.threads, generator_version())}"
+
+
+def c_compiler() -> list[str] | None:
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
+    commands = map(shlex.split, names)
+    return next((command for command in commands if command and shutil.which(command[0])), None)
+
+
+def link(objects: Mapping[str, bytes], isa: Isa, folder: Path) -> Library:
+    """The library and its op's domain are named after their contents.
+
+    A process that loads another library under the same name would run the old one.
+    """
+    symbols = sorted(objects)
+    name = digest(symbols, ort.VERSION)[:16]
+    library = Library(
+        folder / f"libcollage-{name}.so",
+        f"collage.{name}",
+        {symbol: position for position, symbol in enumerate(symbols)},
+    )
+    compiler = c_compiler()
+    if compiler is None:
+        raise CollageError("Kernels are linked by a C compiler: install gcc or clang, or set CC.")
+    with tempfile.TemporaryDirectory() as work:
+        for symbol in symbols:
+            Path(work, f"{symbol}.o").write_bytes(objects[symbol])
+        Path(work, "kernels.h").write_text(_header(symbols, library.domain, isa))
+        command = [*compiler, "-O2", "-std=gnu11", "-shared", "-fPIC", "-s", "-pthread", "-I."]
+        # Threads free their scratch memory through this code, whenever they end.
+        command += ["-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"]
+        command += [str(_HERE / "custom_op.c"), *(f"{symbol}.o" for symbol in symbols), "-lm"]
+        linked = subprocess.run(
+            [*command, "-o", "library.so"], cwd=work, capture_output=True, text=True, check=False
+        )
+        if linked.returncode:
+            raise CollageError(f"The C compiler failed: {linked.stderr.strip()[-400:]}")
+        shutil.copy(Path(work, "library.so"), library.path)
+    return library
+
+
+def _header(symbols: list[str], domain: str, isa: Isa) -> str:
+    tests = [f'__builtin_cpu_supports("{feature}")' for feature in isa.features] or ["1"]
+    if isa.architecture == "x86_64" and isa.block < ISAS["avx512"].block:
+        tests.append('!__builtin_cpu_supports("avx512f")')  # The host's blocks are wider there.
+    return (
+        f"Kernel {', '.join(symbols)};\n"
+        f"static Kernel *const KERNELS[] = {{{', '.join(symbols)}}};\n"
+        f'#define DOMAIN "{domain}"\n'
+        f'#define ORT_VERSION "{ort.VERSION}"\n'
+        f"#define CPU_FITS {' && '.join(tests)}\n"
+    )

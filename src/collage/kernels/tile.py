@@ -1,0 +1,100 @@
+"""The register-tiled product that convolution, matrix product and attention share.
+
+A tile is a few rows by a few vectors of sums. Each step along the depth broadcasts one number
+of each row, and multiplies it into one row of a packed panel.
+
+A step may also take two depths with one multiplication (Winograd, 1968):
+(a0 + w1)(a1 + w0) = a0 w0 + a1 w1 + a0 a1 + w0 w1. The caller subtracts the last two terms,
+each of which belongs to a row or a column alone. That pays on CPUs with adders beside their
+multipliers, which plain steps leave idle.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from collage.kernels.builder import Builder, Expr, Pointer, choose, divide_up, equal, least
+from collage.kernels.family import round_up
+from collage.kernels.vector import fma, splat
+from collage.plan.machine import Isa
+
+LINE = 16  # floats in a cache line
+
+
+def spread(floats: int) -> int:
+    """A stride of an odd number of cache lines, so that rows do not fight for cache sets."""
+    return (round_up(floats, LINE) // LINE | 1) * LINE
+
+
+def tile_shapes(isa: Isa) -> list[tuple[int, int]]:
+    """The (rows, vectors) that fill the registers, widest use first."""
+    return [(6, 2), (4, 3)] if isa.registers < 32 else [(12, 2), (6, 4)]
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    steps: int  # depths in one turn of the loop
+    paired: tuple[int, ...] = ()  # the steps that also take the next depth
+
+    def multiply(
+        self,
+        b: Builder,
+        left: Callable[[int, Expr], Pointer],
+        panel: Pointer,
+        turns: Expr,
+        sums: Callable[[int], Pointer],
+        *,
+        is_first: Expr = None,
+        prefetch: Callable[[Expr], None] = lambda turn: None,
+    ) -> None:
+        """Add a product to `sums(row)`, or set them to it where `is_first` holds or is None.
+
+        `left(row, turn)` is where a row's numbers for one turn lie.
+        """
+        lanes, width = b.lanes, self.vectors * b.lanes
+        cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
+        totals = {cell: b.variable(splat(b, 0.0)) for cell in cells}
+        with b.loop(turns) as turn:
+            prefetch(turn)
+            values = {cell: totals[cell].get() for cell in cells}
+            for step in (s for s in range(self.steps) if s - 1 not in self.paired):
+                depths = range(step, step + 1 + (step in self.paired))
+                weights = [
+                    [
+                        (panel + (turn * self.steps + depth) * width + vector * lanes).load()
+                        for depth in depths
+                    ]
+                    for vector in range(self.vectors)
+                ]
+                for row in range(self.rows):
+                    a = [b.let(splat(b, left(row, turn)[depth])) for depth in depths]
+                    for vector, w in enumerate(weights):
+                        factors = (a[0] + w[1], a[1] + w[0]) if a[1:] else (a[0], w[0])
+                        values[row, vector] = fma(b, *factors, values[row, vector])
+            for cell in cells:
+                totals[cell].set(values[cell])
+        places = {(row, vector): sums(row) + vector * lanes for row, vector in cells}
+        if is_first is not None:
+            with b.when(is_first):
+                pass
+            with b.otherwise():
+                for cell in cells:
+                    totals[cell].set(totals[cell].get() + places[cell].load())
+        for cell in cells:
+            places[cell].store(totals[cell].get())
+
+
+def for_row_groups(
+    b: Builder, count: Expr, most_rows: int, body: Callable[[Expr, Expr, int], None]
+) -> None:
+    """Calls `body(group, first_row, rows)` for groups of about equal size that cover the rows."""
+    groups = b.let(divide_up(count, most_rows))
+    size = b.let(divide_up(count, groups))
+    larger_groups = b.let(count - (size - 1) * groups)
+    with b.loop(groups) as group:
+        first = b.let(group * (size - 1) + least(group, larger_groups))
+        rows = b.let(choose(group < larger_groups, size, size - 1))
+        for height in range(most_rows, 0, -1):
+            with b.when(equal(rows, height)):
+                body(group, first, height)

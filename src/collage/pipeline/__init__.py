@@ -1,0 +1,1 @@
+"""The stages put together, behind the public functions."""

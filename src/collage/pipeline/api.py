@@ -1,0 +1,213 @@
+"""The public functions: `optimize` is `partition`, a race of the best plans, and `build`."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Unpack
+
+from collage.backends.backend import Backends
+from collage.backends.registry import backends_of
+from collage.bundle import folder as bundle_folder
+from collage.bundle.rewrite import write_rewritten
+from collage.confirm.confirm import build_contender, confirm
+from collage.confirm.judge import Comparison
+from collage.confirm.regions import RegionCheck
+from collage.cost.cache import CachedEstimator
+from collage.cost.estimator import AnalyticEstimator, Estimator, MockEstimator
+from collage.cost.lab import Lab, open_lab
+from collage.cost.measured import MeasuredEstimator
+from collage.errors import InputError
+from collage.files import StrPath, check_file_destination
+from collage.graph.graph import Graph
+from collage.graph.load import ModelSource
+from collage.graph.prepare import open_model, prepare, prepare_again
+from collage.graph.samples import made_up_sample, read_samples
+from collage.pipeline.options import Keywords, Options
+from collage.pipeline.plans import cover_of, plan_of
+from collage.plan.candidate import Candidate
+from collage.plan.plan import Plan, read_plan
+from collage.plan.target import HOST, Target
+from collage.runtime.ort import Feeds
+from collage.search.offers import Offers
+from collage.search.pins import pinned_nodes
+from collage.search.search import Placement, Search
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished bundle, waiting to be saved."""
+
+    plan: Plan
+    comparison: Comparison | None  # None after `build`, which measures nothing
+    notes: Sequence[str]
+    _folder: Path = field(repr=False)
+    _workspace: tempfile.TemporaryDirectory[str] = field(repr=False)  # removed with the result
+
+    def save(self, path: StrPath) -> None:
+        """Write the bundle's folder, whole or not at all."""
+        bundle_folder.install(self._folder, Path(path))
+
+    @property
+    def shares(self) -> Mapping[str, float]:
+        """Each backend's share of the time, by the regions' costs."""
+        seconds: Counter[str] = Counter()
+        for region in self.plan.regions:
+            seconds[region.backend] += region.cost or 1e-12  # type: ignore[assignment]
+        return {backend: cost / seconds.total() for backend, cost in seconds.most_common()}
+
+
+def optimize(model: ModelSource, **keywords: Unpack[Keywords]) -> Result:
+    """Search for the fastest mix of backends, confirm it end to end, and build it."""
+    options = Options(**keywords)
+    target = options.resolved_target()
+    _require_here(target, backends_of(target), "`collage partition` can plan without running")
+    with _workspace() as workspace, _lab(target, options, Path(workspace.name)) as lab:
+        graph, samples, notes = _prepared(model, options, lab, Path(workspace.name))
+        placements, plans = _search(graph, samples, options, lab, to_confirm=True)
+        is_told = options.strategy == "greedy" or bool(options.pins)
+        covers = [placement.candidates for placement in placements[:-1]]
+        verdict = confirm(graph, covers, samples, lab, tolerance=options.tolerance, obey=is_told)
+        if verdict.cover is None and set(options.pins.values()) - {HOST}:
+            raise InputError(f"The pins cannot be met. {' '.join(verdict.notes)} Remove them.")
+        plan = plans[-1 if verdict.cover is None else verdict.cover]
+        used = {region.backend for region in plan.regions} or {HOST}
+        if len(used) == 1 and not is_told and lab.backends[min(used)].kind != "kernel":
+            notes.append(f"No mix won beyond the noise: the bundle is {min(used)} alone.")
+        folder = verdict.contender.folder
+        bundle_folder.finish(graph, plan, verdict.contender.steps, lab.backends, folder)
+        return Result(plan, verdict.comparison, [*notes, *verdict.notes], folder, workspace)
+
+
+def partition(model: ModelSource, **keywords: Unpack[Keywords]) -> Plan:
+    """Search only."""
+    options = Options(**keywords)
+    target = options.resolved_target()
+    with _workspace() as workspace, workspace, _lab(target, options, Path(workspace.name)) as lab:
+        graph, samples, _ = _prepared(model, options, lab, Path(workspace.name))
+        return _search(graph, samples, options, lab, to_confirm=False)[1][0]
+
+
+def build(model: ModelSource, plan: Plan | StrPath, *, cache: StrPath | None = None) -> Result:
+    """Build a plan's bundle. Measures nothing."""
+    plan = plan if isinstance(plan, Plan) else read_plan(Path(plan))
+    with (
+        _workspace() as workspace,
+        _lab(plan.target, Options(cache=cache), Path(workspace.name)) as lab,
+    ):
+        graph, cover = _planned(model, plan, Path(workspace.name))
+        used = {c.backend: lab.backends[c.backend] for c in cover if not c.on_host}
+        if used:
+            here = replace(plan.target, cpu=Target().cpu)  # Only the instruction set must match.
+            _require_here(here, used, "`collage rewrite` needs no engine")
+        contender = build_contender("bundle", graph, cover, lab)
+        bundle_folder.finish(graph, plan, contender.steps, lab.backends, contender.folder)
+        return Result(plan, None, [], contender.folder, workspace)
+
+
+def rewrite(model: ModelSource, plan: Plan | StrPath, path: StrPath) -> None:
+    """Write standard ONNX in which each of a plan's regions is a local function."""
+    plan = plan if isinstance(plan, Plan) else read_plan(Path(plan))
+    check_file_destination(Path(path))
+    with _workspace() as workspace, workspace:
+        write_rewritten(*_planned(model, plan, Path(workspace.name)), Path(path))
+
+
+@contextmanager
+def _workspace() -> Iterator[tempfile.TemporaryDirectory[str]]:
+    """A temporary folder that outlives the block, unless that fails."""
+    workspace = tempfile.TemporaryDirectory(prefix="collage-")
+    try:
+        yield workspace
+    except BaseException:
+        workspace.cleanup()
+        raise
+
+
+def _lab(target: Target, options: Options, folder: Path) -> closing[Lab]:
+    deadline = time.monotonic() + options.budget
+    return open_lab(target, folder, options.cache, options.progress, deadline)
+
+
+def _why_not_here(target: Target, backends: Backends) -> str | None:
+    if not target.is_this_machine:
+        return f"The target is {target.cpu} with {target.isa}, which is not this machine"
+    reasons = ((name, backend.unavailable()) for name, backend in backends.items())
+    return next((f"The backend {name!r} cannot run: {why}" for name, why in reasons if why), None)
+
+
+def _require_here(target: Target, backends: Backends, alternative: str) -> None:
+    if reason := _why_not_here(target, backends):
+        raise InputError(f"{reason}. Otherwise, {alternative}.")
+
+
+def _prepared(
+    source: ModelSource, options: Options, lab: Lab, folder: Path
+) -> tuple[Graph, list[Feeds], list[str]]:
+    lab.progress("Preparing the model")
+    model = open_model(source, folder)
+    samples = read_samples(options.inputs or [], model.inputs, model.overridable)
+    notes = []
+    if not samples:
+        samples = [made_up_sample(model.inputs, options.shape or {})]
+        notes.append("The sample was made up: pass --inputs to tune and check on real data.")
+    return (
+        prepare(model, samples, threads=lab.target.threads, freeze=options.freeze),
+        samples,
+        notes,
+    )
+
+
+def _estimator(
+    graph: Graph, samples: Sequence[Feeds], options: Options, lab: Lab
+) -> tuple[str, Estimator]:
+    default = "analytic" if _why_not_here(lab.target, lab.backends) else "measure"
+    chosen = default if options.estimator is None else options.estimator
+    if not isinstance(chosen, str):
+        return type(chosen).__name__, chosen
+    if chosen == "mock":
+        return chosen, MockEstimator({n: b.spec.mock_cost for n, b in lab.backends.items()})
+    if chosen == "analytic":
+        kernels = frozenset(name for name, b in lab.backends.items() if b.kind == "kernel")
+        return chosen, AnalyticEstimator(lab.target, kernels)
+    _require_here(lab.target, lab.backends, "pass --estimator analytic")
+    return chosen, MeasuredEstimator(graph, samples, lab)
+
+
+def _search(
+    graph: Graph, samples: Sequence[Feeds], options: Options, lab: Lab, *, to_confirm: bool
+) -> tuple[list[Placement], list[Plan]]:
+    """The best placements with their plans, then that of the host alone."""
+    offers = Offers(graph, lab.backends, pinned_nodes(graph, options.pins, lab.backends))
+    name, estimator = _estimator(graph, samples, options, lab)
+    if cache_key := getattr(estimator, "cache_key", None):
+        estimator = CachedEstimator(estimator, lab.cache, lambda b: (cache_key, lab.context(b)))
+    runs_regions = to_confirm or name == "measure"
+    verify = RegionCheck(graph, samples, lab, options.tolerance) if runs_regions else lambda _: {}
+    search = Search(offers, estimator, verify, prune=options.prune)
+    if options.strategy == "greedy":
+        placements = [search.greedy()]
+    else:
+        placements = search.cheapest(alternatives=to_confirm)
+    report = search.report()
+    hits = estimator.hits if isinstance(estimator, CachedEstimator) else 0
+    report = replace(
+        report, strategy=options.strategy, estimator=name, measured=report.measured - hits
+    )
+    if to_confirm:
+        placements.append(search.host_alone())
+    return placements, [plan_of(p, search, report, frozen=options.freeze) for p in placements]
+
+
+def _planned(source: ModelSource, plan: Plan, folder: Path) -> tuple[Graph, list[Candidate]]:
+    model = open_model(source, folder)
+    if model.sha256 != plan.model_sha256:
+        raise InputError(
+            f"The plan is for another model (SHA-256 {str(plan.model_sha256)[:12]}, not "
+            f"{model.sha256[:12]}): run `collage partition` on this one."
+        )
+    graph = prepare_again(model, plan.shapes, freeze=plan.frozen)
+    return graph, cover_of(plan, graph, backends_of(plan.target))

@@ -1,0 +1,62 @@
+"""Races a bundle against each single engine."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from collage.backends.registry import with_backends
+from collage.confirm.judge import BUNDLE, Comparison, Judge
+from collage.confirm.race import Contender, host_alone
+from collage.cost.lab import Progress, open_lab
+from collage.cost.workers import JobFailed
+from collage.errors import CollageError, InputError
+from collage.graph.samples import made_up_sample, read_samples
+from collage.pipeline.options import Options, Samples, check_threads
+from collage.plan.plan import read_plan
+from collage.plan.target import Target
+from collage.runtime.manifest import Manifest, read_manifest
+from collage.runtime.ort import Feeds
+
+
+def bench(
+    bundle: Path,
+    *,
+    inputs: Samples | None,
+    threads: int | None,
+    seconds: float,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Without `inputs`, on made-up samples of the shapes that the bundle was tuned on."""
+    check_threads(threads)
+    bundle = bundle.absolute()
+    manifest = read_manifest(bundle)
+    if misfit := manifest.misfit():
+        raise InputError(f"{bundle} does not fit this machine: {misfit}. Optimise the model here.")
+    manifest.verify(bundle, manifest.files)
+    samples = read_samples(inputs or [], manifest.inputs, manifest.overridable)
+    target = with_backends(Target(threads=threads or manifest.threads), None)
+    names = [argument.name for argument in manifest.inputs]
+    outputs = [argument.name for argument in manifest.outputs]
+    with (
+        tempfile.TemporaryDirectory(prefix="collage-") as folder,
+        open_lab(target, Path(folder), folder, progress, time.monotonic()) as lab,
+    ):
+        host = host_alone(bundle / manifest.source, names, outputs)
+        try:
+            judge = Judge(host, samples or _made_up(bundle, manifest), lab, Options.tolerance)
+        except JobFailed as failure:
+            raise InputError(f"The model fails on the samples: pass --inputs. {failure}") from None
+        judge.enter_engines(Path(folder))
+        # It is raced even if it is further off than the default tolerance: the table says so.
+        if problem := judge.enter(
+            Contender(BUNDLE, bundle, manifest.steps, outputs), allowance=1.0
+        ):
+            raise CollageError(f"The bundle cannot be raced on these samples: {problem}.")
+        return judge.comparison(judge.race(seconds), BUNDLE)
+
+
+def _made_up(bundle: Path, manifest: Manifest) -> list[Feeds]:
+    shapes = read_plan(bundle).shapes
+    names = [argument.name for argument in manifest.inputs if argument.name in shapes]
+    tuned = zip(*(shapes[name] for name in names), strict=True) if names else [()]
+    return [made_up_sample(manifest.inputs, dict(zip(names, s, strict=True))) for s in tuned]

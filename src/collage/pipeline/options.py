@@ -1,0 +1,95 @@
+"""The options of `optimize` and `partition`, checked."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypedDict
+
+from collage.backends.registry import with_backends
+from collage.cost.estimator import Estimator
+from collage.cost.lab import Progress
+from collage.errors import InputError, suggestion
+from collage.files import StrPath
+from collage.graph.samples import SampleSource
+from collage.plan.target import Target
+from collage.plan.target_file import read_target
+
+ESTIMATORS = ("measure", "analytic", "mock")
+STRATEGIES = ("search", "greedy")
+_MOST_THREADS = 1024
+
+Samples = SampleSource | Sequence[SampleSource]
+
+
+class Keywords(TypedDict, total=False):
+    inputs: Samples | None
+    shape: Mapping[str, Sequence[int]] | None
+    freeze: bool
+    backends: str | Sequence[str] | None
+    threads: int | None
+    budget: float
+    tolerance: float
+    pin: Mapping[str, str] | Sequence[str] | None
+    target: StrPath | None
+    cache: StrPath | None
+    estimator: str | Estimator | None
+    strategy: str
+    prune: bool
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class Options:
+    inputs: Samples | None = None
+    shape: Mapping[str, Sequence[int]] | None = None
+    freeze: bool = False
+    backends: str | Sequence[str] | None = None
+    threads: int | None = None
+    budget: float = 300.0
+    tolerance: float = 1e-4
+    pin: Mapping[str, str] | Sequence[str] | None = None
+    target: StrPath | None = None
+    cache: StrPath | None = None
+    estimator: str | Estimator | None = None
+    strategy: str = "search"
+    prune: bool = True
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        check_threads(self.threads)
+        if not 0 < self.budget < math.inf:
+            raise InputError(f"budget is {self.budget}, but must be a number of seconds above 0.")
+        if not 0 <= self.tolerance < math.inf:
+            raise InputError(f"tolerance is {self.tolerance}, but must be a number from 0 up.")
+        for name, choices in (("estimator", ESTIMATORS), ("strategy", STRATEGIES)):
+            if isinstance(value := getattr(self, name), str) and value not in choices:
+                raise InputError(f"No {name} is called {value!r}. {suggestion(value, choices)}")
+        if self.inputs and self.shape:
+            raise InputError("--shape sizes a made-up sample: leave it out when giving --inputs.")
+
+    @property
+    def pins(self) -> Mapping[str, str]:
+        if self.pin is None or isinstance(self.pin, Mapping):
+            return self.pin or {}
+        pins: dict[str, str] = {}
+        for text in [self.pin] if isinstance(self.pin, str) else self.pin:
+            glob, _, backend = text.rpartition("=")
+            if not (glob and backend):
+                raise InputError(f"The pin {text!r} is not GLOB=BACKEND, such as 'Conv=tvm'.")
+            if pins.setdefault(glob, backend) != backend:
+                raise InputError(f"{glob} is pinned to both {pins[glob]} and {backend}: keep one.")
+        return pins
+
+    def resolved_target(self) -> Target:
+        target = read_target(Path(self.target)) if self.target else Target()
+        target = replace(target, threads=self.threads or target.threads)
+        names = self.backends
+        if isinstance(names, str):
+            names = [name.strip() for name in names.split(",") if name.strip()]
+        return with_backends(target, names)
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= _MOST_THREADS:
+        raise InputError(f"threads is {threads}, but must be from 1 to {_MOST_THREADS}.")

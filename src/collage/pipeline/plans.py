@@ -1,0 +1,112 @@
+"""Between covers of a graph and plans, which name their nodes."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from collage import rules
+from collage.backends.backend import Backend, Backends
+from collage.errors import InputError, suggestion
+from collage.graph.graph import Graph
+from collage.graph.order import find_cycle, run_order
+from collage.graph.prepare import kept_shapes
+from collage.graph.region import Region
+from collage.plan.candidate import Candidate
+from collage.plan.plan import Plan, PlannedRegion, Refusal, SearchReport
+from collage.plan.target import HOST
+from collage.search.join import joins
+from collage.search.search import Placement, Search
+
+
+def plan_of(placement: Placement, search: Search, report: SearchReport, *, frozen: bool) -> Plan:
+    offers, cover = search.offers, placement.candidates
+    parts = {candidate: [candidate] for candidate in cover}
+    others = [candidate.region for candidate in cover if not candidate.on_host]
+    for whole, members in joins([c for c in cover if c.on_host], offers, others):
+        for member in members:
+            del parts[member]
+        parts[whole] = members
+    candidates = list(parts)
+    ordered = [candidates[position] for position in run_order([c.region for c in candidates])]
+    return Plan(
+        offers.graph.sha256,
+        offers.backends[HOST].target,
+        tuple(
+            PlannedRegion(
+                c.backend, c.region.names, c.label, dict(c.variant), search.seconds(parts[c])
+            )
+            for c in ordered
+        ),
+        placement.cost,
+        frozen,
+        report,
+        tuple(
+            dict.fromkeys(
+                Refusal(c.backend, c.region.names, why) for c, why in offers.refused.items()
+            )
+        ),
+        kept_shapes(offers.graph),
+    )
+
+
+def cover_of(plan: Plan, graph: Graph, backends: Backends) -> list[Candidate]:
+    """A plan's regions in an order that can run, after checking all that an edit can break."""
+    indices = {node.name: node.index for node in graph.nodes}
+    owners: dict[str, int] = {}
+    for number, planned in enumerate(plan.regions, 1):
+        if planned.backend not in backends:
+            hint = suggestion(planned.backend, backends)
+            raise InputError(f"The plan's target has no backend {planned.backend!r}. {hint}")
+        for name in planned.nodes:
+            if name not in indices:
+                raise InputError(f"The model has no node {name!r}. {suggestion(name, indices)}")
+            if name in owners:
+                raise InputError(
+                    f"The plan has an overlap: {name!r} is in regions {owners[name]} and {number}. "
+                    "Keep it in one."
+                )
+            owners[name] = number
+    if gap := [name for name in indices if name not in owners]:
+        raise InputError(f"The plan has a gap: {gap[0]!r} is in no region. Add it to one.")
+    kept = [planned for planned in plan.regions if planned.nodes]
+    regions = [Region.of(graph, (indices[name] for name in planned.nodes)) for planned in kept]
+    if cycle := find_cycle(regions):
+        waiting = "; ".join(str(regions[position]) for position in cycle[:4])
+        raise InputError(
+            f"The plan has a cycle: these regions wait for each other: {waiting}. Split one of them."
+        )
+    return [_checked(kept[i], regions[i], backends[kept[i].backend]) for i in run_order(regions)]
+
+
+def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candidate:
+    candidate = Candidate(region, backend.name)
+    if candidate.on_host:
+        return candidate
+    limits = {"max_depth": region.depth, "max_exits": len(region.exits)}
+    offered = list(backend.rule().offers(region))
+    # An edited plan may have no label, and a joined region is made of several offers.
+    exact = [offer for offer in offered if offer.region == region]
+    exact.sort(key=lambda offer: offer.label != planned.label)
+    offer = exact[0] if exact else rules.Offer(region, planned.label)
+    reason = _unsupported(region, offered, backend.rule()) if not exact else None
+    for key, found in limits.items():
+        if found > (getattr(backend.spec, key) or found):
+            reason = f"it is over its {key}"
+    if reason := reason or backend.check(offer):
+        raise InputError(f"The plan puts {candidate}, but {reason}. Put it on {HOST!r}.")
+    variant, variants = tuple(sorted(planned.variant.items())), backend.variants(offer)
+    if variant and variant not in variants:
+        message = f"{candidate}: the variant {planned.variant} is not offered; using the default."
+        warnings.warn(message, stacklevel=2)
+    return replace(
+        candidate, label=offer.label, variant=variant if variant in variants else variants[0]
+    )
+
+
+def _unsupported(region: Region, offered: Sequence[rules.Offer], rule: rules.Rule) -> str | None:
+    supported = {index for offer in offered for index in offer.region.indices}
+    for node in region.nodes:
+        if node.index not in supported:
+            return f"it does not offer {node.op} {node.name!r}"
+    first, last = offered[0], offered[-1]
+    return None if rule.joins(first, last) or rule.joins(last, first) else "it cannot join them"

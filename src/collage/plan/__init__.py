@@ -1,0 +1,1 @@
+"""The shared vocabulary: targets, candidates, costs and plans. Imports no engine."""

@@ -1,0 +1,38 @@
+"""A candidate: one way to run one region."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from collage.files import digest
+from collage.plan.target import HOST
+
+if TYPE_CHECKING:
+    from collage.graph.region import Region
+
+# The knobs of an implementation, as sorted (name, value) pairs.
+Variant = tuple[tuple[str, int | str], ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    region: Region
+    backend: str
+    label: str = ""  # of the composite rule that offered it
+    variant: Variant = ()
+
+    @property
+    def on_host(self) -> bool:
+        return self.backend == HOST
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for candidates that take equal time, in this model or another."""
+        if self.on_host:  # What a node costs there depends on what the host fuses it with.
+            return digest(self.region.graph.fingerprint, self.region.indices)
+        return digest(self.region.fingerprint, self.backend, self.variant)
+
+    def __str__(self) -> str:
+        return f"{self.region} on {self.backend}"

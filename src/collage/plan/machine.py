@@ -1,0 +1,82 @@
+"""The instruction sets that kernels are generated for, and what this machine has."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    architecture: str
+    lanes: int  # floats in a vector
+    registers: int  # vector registers
+    block: int  # channels in a block of the host's convolution layout; 0 where it has none
+    llvm_cpu: str
+    features: tuple[str, ...] = ()
+
+
+_SSE = ("sse4.2", "popcnt")
+_AVX2 = (*_SSE, "avx2", "fma", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Widest first: a machine has the first one whose features it has.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512", "x86_64", 16, 32, 16, "x86-64-v4", _AVX512),
+        Isa("avx2", "x86_64", 8, 16, 8, "x86-64-v3", _AVX2),
+        Isa("sse4", "x86_64", 4, 16, 8, "x86-64-v2", _SSE),
+        Isa("neon", "aarch64", 4, 32, 0, "generic"),
+        Isa("other", "", 4, 16, 0, ""),
+    )
+}
+
+
+@cache
+def _cpuinfo() -> dict[str, str]:
+    try:
+        first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    fields = (line.partition(":") for line in first_core.splitlines())
+    return {key.strip(): value.strip() for key, _, value in fields}
+
+
+def can_run(isa: Isa) -> bool:
+    flags = _cpuinfo().get("flags", "").replace("sse4_2", "sse4.2").split()
+    return isa.architecture in ("", platform.machine()) and set(isa.features) <= set(flags)
+
+
+def this_isa() -> Isa:
+    return next(isa for isa in ISAS.values() if can_run(isa))
+
+
+def this_cpu() -> str:
+    """The processor's name. Virtual machines blur it, so the model numbers go with it."""
+    info = _cpuinfo()
+    name = info.get("model name") or platform.processor() or platform.machine()
+    numbers = [f"{key} {info[key]}" for key in ("cpu family", "model", "CPU part") if key in info]
+    return f"{name} ({', '.join(numbers)})" if numbers else name
+
+
+def usable_cores(system: Path = Path("/sys")) -> int:
+    """The physical cores that this process may use, within its container's CPU limit."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cpus = os.sched_getaffinity(0)
+    cores = len(cpus)
+    with suppress(OSError):
+        topology = (system / f"devices/system/cpu/cpu{cpu}/topology" for cpu in cpus)
+        cores = len({(folder / "thread_siblings_list").read_text() for folder in topology})
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such controller, or a quota of "max"
+            words = " ".join((system / "fs/cgroup" / name).read_text() for name in files)
+            quota, period = map(int, words.split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores

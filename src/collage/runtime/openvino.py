@@ -1,0 +1,40 @@
+"""Runs regions that OpenVINO has compiled."""
+
+import io
+import queue
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+
+
+def configuration(threads: int) -> dict[str, Any]:
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # Otherwise it picks bf16 or fp16 where it can.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "ENABLE_CPU_PINNING": False,  # The cores are shared with the host's threads.
+    }
+
+
+def load(path: Path, threads: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    blob = io.BytesIO(path.read_bytes())
+    compiled = openvino.Core().import_model(blob, "CPU", configuration(threads))
+    # A request owns its buffers and serves one call at a time.
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def run(inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            request = idle.get_nowait()
+        except queue.Empty:
+            request = compiled.create_infer_request()
+        arrays = [np.require(array, requirements="CAW") for array in inputs]
+        request.infer(arrays, share_inputs=True, share_outputs=True)
+        outputs = [tensor.data.copy() for tensor in request.output_tensors]
+        idle.put(request)
+        return outputs
+
+    return run

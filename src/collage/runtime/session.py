@@ -1,0 +1,89 @@
+"""A loaded bundle."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from collage.errors import InputError, suggestion
+from collage.files import StrPath
+from collage.runtime import ort
+from collage.runtime.feeds import checked
+from collage.runtime.manifest import Argument, Manifest, read_manifest
+from collage.runtime.steps import Run, load_steps
+
+
+class Session:
+    """Runs a bundle as `onnxruntime.InferenceSession` runs a model. Thread-safe."""
+
+    def __init__(self, folder: Path, manifest: Manifest, threads: int, *, compiled: bool) -> None:
+        self._folder, self._manifest, self._threads = folder, manifest, threads
+        self._names = [output.name for output in manifest.outputs]
+        self._source: Run | None = None
+        self._source_lock = threading.Lock()
+        is_one_session = len(manifest.steps) == 1 and manifest.steps[0].loader is None
+        self._host_checks = is_one_session and manifest.frozen is None
+        if compiled:
+            steps = manifest.steps
+            manifest.verify(folder, {name for step in steps for name in (step.file, step.library)})
+            self._run = load_steps(folder, steps, self._names, threads)
+        else:
+            self._run = self._plain_host()
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: ort.Feeds, run_options: None = None
+    ) -> list[Any]:
+        """The named outputs, or all of them for None. They belong to the caller."""
+        for name in output_names or ():
+            if name not in self._names:
+                hint = suggestion(name, self._names)
+                raise InputError(f"The model has no output {name!r}. {hint}")
+        feeds = input_feed if self._host_checks else checked(input_feed, self._manifest)
+        try:
+            outputs = self._run(feeds)
+        except Exception:
+            feeds = checked(input_feed, self._manifest)
+            # A kernel declines what it is not exact for, and an engine may refuse what the host
+            # accepts. The host has the last word, and its error is the one that callers know.
+            outputs = self._plain_host()(feeds)
+        if output_names:
+            return [outputs[self._names.index(name)] for name in output_names]
+        return list(outputs)
+
+    def get_inputs(self) -> list[Argument]:
+        return list(self._manifest.inputs)
+
+    def get_outputs(self) -> list[Argument]:
+        return list(self._manifest.outputs)
+
+    def get_overridable_initializers(self) -> list[Argument]:
+        return list(self._manifest.overridable)
+
+    def _plain_host(self) -> Run:
+        with self._source_lock:
+            if self._source is None:
+                self._manifest.verify(self._folder, [self._manifest.source])
+                options = ort.session_options(self._threads)
+                session = ort.open_session(self._folder / self._manifest.source, options)
+                self._source = lambda feeds: session.run(self._names, feeds)
+            return self._source
+
+
+def load(bundle: StrPath, *, threads: int | None = None, strict: bool = False) -> Session:
+    """Load a bundle. It holds native code, so loading it means trusting it.
+
+    Where the CPU or an engine's version does not fit the bundle, the model runs on plain
+    ONNX Runtime with a warning; `strict` refuses instead. `threads` defaults to the plan's.
+    """
+    folder = Path(bundle).absolute()
+    manifest = read_manifest(folder)
+    if threads is not None and threads < 1:
+        raise InputError(f"threads is {threads}, but must be 1 or more.")
+    if misfit := manifest.misfit():
+        problem = f"The bundle {folder} does not fit this machine: {misfit}."
+        if strict:
+            raise InputError(f"{problem} Optimise the model here.")
+        advice = "It runs on plain ONNX Runtime; optimise the model here to get the speed back."
+        warnings.warn(f"{problem} {advice}", RuntimeWarning, stacklevel=2)
+    return Session(folder, manifest, threads or manifest.threads, compiled=misfit is None)

@@ -1,0 +1,1 @@
+"""From the backends' offers to the cheapest covers of the graph. Knows no backend by name."""

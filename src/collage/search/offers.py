@@ -1,0 +1,65 @@
+"""The backends' offers as candidates, less those that a check, a failure or a wrong result bars."""
+
+from collections.abc import Container, Mapping
+
+from collage import rules
+from collage.backends.backend import Backends
+from collage.graph.graph import Graph
+from collage.graph.region import Region
+from collage.plan.candidate import Candidate
+from collage.plan.target import HOST
+from collage.rules import Offer
+
+
+class Offers:
+    def __init__(self, graph: Graph, backends: Backends, pinned: Mapping[int, str]) -> None:
+        self.graph, self.backends, self.pinned = graph, backends, pinned
+        self.rules = {
+            name: rules.only_valid(
+                backend.rule(), max_depth=backend.spec.max_depth, max_exits=backend.spec.max_exits
+            )
+            for name, backend in backends.items()
+        }
+        self.refused: dict[Candidate, str] = {}
+        self._offers: dict[tuple[str, Region], list[Offer]] = {}
+        self._candidates: dict[tuple[str, Offer], list[Candidate]] = {}
+        # An input's default stays with the host, and so do the nodes that read it.
+        defaults = (graph.readers[argument.name] for argument in graph.overridable)
+        self._host_only = {index for readers in defaults for index in readers}
+
+    def of(self, backend: str, taken: Container[int] = ()) -> list[Offer]:
+        """What a backend offers of the nodes that are not taken or pinned elsewhere."""
+        scope = Region.of(
+            self.graph,
+            (
+                index
+                for index in range(len(self.graph.nodes))
+                if index not in taken
+                and self.pinned.get(index, backend) == backend
+                and (backend == HOST or index not in self._host_only)
+            ),
+        )
+        if (backend, scope) not in self._offers:
+            self._offers[backend, scope] = list(dict.fromkeys(self.rules[backend].offers(scope)))
+        return self._offers[backend, scope]
+
+    def candidates(self, backend: str, offer: Offer) -> list[Candidate]:
+        """One for each variant that is not refused. The backend checks the region first."""
+        if (backend, offer) not in self._candidates:
+            reason = self.backends[backend].check(offer)
+            variants = [] if reason else self.backends[backend].variants(offer)
+            if reason:
+                self.refused[Candidate(offer.region, backend, offer.label)] = reason
+            self._candidates[backend, offer] = [
+                Candidate(offer.region, backend, offer.label, variant) for variant in variants
+            ]
+        return [c for c in self._candidates[backend, offer] if c not in self.refused]
+
+    def why_not(self, backend: str, index: int) -> str:
+        """Why a node cannot go to a backend."""
+        for candidate, reason in reversed(self.refused.items()):
+            if candidate.backend == backend and index in candidate.region.members:
+                return f"its region was refused: {reason}"
+        if any(index in offer.region.members for offer in self.of(backend)):
+            return f"each region that {backend} offers with it clashes with another"
+        return f"{backend} offers no region with it"

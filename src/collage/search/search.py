@@ -1,0 +1,159 @@
+"""Proposes, prices and covers, again after each refusal, until the best covers stand."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from collage.cost.estimator import Estimator, pairs
+from collage.errors import InputError
+from collage.graph.region import Region
+from collage.plan.candidate import Candidate
+from collage.plan.cost import Cost, Invalid, Seconds, Unknown
+from collage.plan.plan import SearchReport
+from collage.plan.target import HOST
+from collage.search.cover import cheapest_cover, weight
+from collage.search.greedy import greedy_cover
+from collage.search.join import joined, joins
+from collage.search.offers import Offers
+from collage.search.prune import pruned
+
+# For those of the candidates that give wrong results, how wrong.
+Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, str]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A cover that can run. `cost` is its total before neighbours were joined, if known."""
+
+    candidates: list[Candidate]
+    cost: float | None
+
+
+class Search:
+    def __init__(
+        self, offers: Offers, estimator: Estimator, verify: Verify, *, prune: bool
+    ) -> None:
+        self.offers, self._estimator, self._verify, self._prune = offers, estimator, verify, prune
+        self.costs: dict[Candidate, Cost] = {}
+        self._exact = True
+        self._others = [name for name in offers.backends if name != HOST]
+
+    def greedy(self) -> Placement:
+        while True:
+            cover = greedy_cover(self.offers)
+            if self._all_valid(cover) and self._all_right(cover):
+                return self._placement(cover, cover)
+
+    def cheapest(self, *, alternatives: bool) -> list[Placement]:
+        """The cheapest cover, and if asked a few more that may prove better end to end."""
+        while True:
+            baseline = greedy_cover(self.offers)
+            kept = list(dict.fromkeys([*self._proposed(), *baseline]))
+            if not self._all_valid(kept):
+                continue
+            costs = {candidate: self.costs[candidate] for candidate in kept}
+            best = cheapest_cover(len(self.offers.graph.nodes), costs)
+            self._exact = best is not None and best.exact
+            # A beam may miss the baseline.
+            covers = [
+                min(
+                    filter(None, [best and best.candidates, baseline]), key=self._weight, default=[]
+                )
+            ]
+            for view in self._other_views(costs) if alternatives else ():
+                other = cheapest_cover(len(self.offers.graph.nodes), view)
+                if other and other.candidates not in covers:
+                    covers.append(other.candidates)
+            placements = [self._placement(self._joined(cover), cover) for cover in covers]
+            if self._all_right([c for placement in placements for c in placement.candidates]):
+                return placements
+
+    def host_alone(self) -> Placement:
+        graph = self.offers.graph
+        cover = [Candidate(Region(graph, node.index, 1), HOST) for node in graph.nodes]
+        self._all_valid(cover)
+        return self._placement(cover, cover)
+
+    def report(self) -> SearchReport:
+        kept = [candidate for candidate in self.costs if not candidate.on_host]
+        extra_variants = len(kept) - len({(c.backend, c.region, c.label) for c in kept})
+        listed = {(name, o.region, o.label) for name in self._others for o in self.offers.of(name)}
+        listed.update((c.backend, c.region, c.label) for c in kept)
+        return SearchReport(
+            offered=len(listed) + extra_variants,
+            kept=len(kept),
+            distinct=len({candidate.key for candidate in kept}),
+            measured=len({c.key for c in kept if not isinstance(self.costs[c], Unknown)}),
+            exact=self._exact,
+        )
+
+    def _proposed(self) -> Iterable[Candidate]:
+        offers = self.offers
+        # Beside declared backends alone, the host takes just what the greedy cover leaves it.
+        listed = offers.backends[HOST].target.backends
+        is_last_resort = bool(listed) and all(spec.ops is not None for spec in listed)
+        for name in self._others if is_last_resort else [HOST, *self._others]:
+            if self._prune and name != HOST:
+                yield from pruned(offers, name)
+            else:
+                yield from (c for offer in offers.of(name) for c in offers.candidates(name, offer))
+
+    def _other_views(self, costs: Mapping[Candidate, Cost]) -> list[Mapping[Candidate, Cost]]:
+        """Without the engines, whose cuts are hard to price; and with each cost at its worst."""
+        inside = {
+            c: cost for c, cost in costs.items() if self.offers.backends[c.backend].kind != "engine"
+        }
+        cautious = {
+            c: replace(cost, value=cost.value + 2 * cost.spread)
+            if isinstance(cost, Seconds)
+            else cost
+            for c, cost in inside.items()
+        }
+        return [inside, cautious]
+
+    def _all_valid(self, candidates: Sequence[Candidate]) -> bool:
+        """Price those that are new, and refuse the invalid ones."""
+        if new := [candidate for candidate in candidates if candidate not in self.costs]:
+            self.costs |= dict.fromkeys(new, Unknown("the estimator did not price it"))
+            for candidate, cost in pairs(self._estimator.estimate(new)):
+                self.costs[candidate] = _checked(candidate, cost)
+        invalid = {c: cost.reason for c in candidates if isinstance(cost := self.costs[c], Invalid)}
+        self.offers.refused |= invalid
+        return not invalid
+
+    def _all_right(self, candidates: Sequence[Candidate]) -> bool:
+        wrong = self._verify([c for c in dict.fromkeys(candidates) if not c.on_host])
+        self.offers.refused |= wrong
+        return not wrong
+
+    def _joined(self, cover: Sequence[Candidate]) -> list[Candidate]:
+        found = joins([candidate for candidate in cover if not candidate.on_host], self.offers)
+        self._all_valid([whole for whole, _ in found])
+        cheaper = [
+            (whole, parts)
+            for whole, parts in found
+            if whole not in self.offers.refused and self._weight([whole]) <= self._weight(parts)
+        ]
+        return joined(cover, cheaper)
+
+    def _weight(self, cover: Sequence[Candidate]) -> int:
+        return sum(weight(candidate, self.costs[candidate]) for candidate in cover)
+
+    def _placement(self, cover: list[Candidate], before_joining: Sequence[Candidate]) -> Placement:
+        return Placement(cover, self.seconds(before_joining))
+
+    def seconds(self, candidates: Sequence[Candidate]) -> float | None:
+        costs = [self.costs.get(candidate) for candidate in candidates]
+        known = [cost.value for cost in costs if isinstance(cost, Seconds)]
+        return math.fsum(known) if len(known) == len(costs) else None
+
+
+def _checked(candidate: Candidate, cost: Cost) -> Cost:
+    if isinstance(cost, Invalid | Unknown) or (
+        isinstance(cost, Seconds) and 0 <= cost.value < math.inf
+    ):
+        return cost
+    raise InputError(
+        f"The estimator priced {candidate} at {cost!r}: "
+        "give Seconds of a finite number from 0 up, Invalid or Unknown."
+    )
