@@ -66,7 +66,8 @@ def confirm(
                 notes.append(f"{name.capitalize()} was dropped: {problem}.")
             else:
                 entered[name] = position, contender
-    times = judge.race(min(_RACE_SECONDS, lab.seconds_left / 4))
+    has_choice = not obey and bool(entered.keys() - {HOST})
+    times = judge.race(min(_RACE_SECONDS if has_choice else 1.0, lab.seconds_left / 4))
     best = max(entered, key=lambda name: times.speedup(name, over=HOST).value, default=HOST)
     if not obey and not _wins(times, best):
         best = HOST
