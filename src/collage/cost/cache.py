@@ -6,8 +6,8 @@ import sqlite3
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -121,8 +121,9 @@ class Cache:
     def _start_anew(self, error: sqlite3.DatabaseError) -> sqlite3.Connection:
         if error.sqlite_errorname not in _DAMAGE:
             raise error
-        aside = self.path.replace(self.path.with_suffix(f".corrupt-{time.time_ns()}"))
-        warnings.warn(f"The cache was corrupt, and is set aside as {aside}.", stacklevel=2)
+        with suppress(FileNotFoundError):  # Another process has just set it aside.
+            aside = self.path.replace(self.path.with_suffix(f".corrupt-{time.time_ns()}"))
+            warnings.warn(f"The cache was corrupt, and is set aside as {aside}.", stacklevel=2)
         return self._open()
 
     def _run(self, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -152,34 +153,39 @@ class CachedEstimator:
     inner: Estimator
     cache: Cache
     context: Callable[[str], object]  # for a backend's name, all else that its costs depend on
-    hits: int = 0  # distinct candidates, not counting the host's
+    hits: int = 0  # distinct candidates that an earlier run priced, not counting the host's
+    _known: dict[str, Cost | None] = field(default_factory=dict, init=False, repr=False)
 
     def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
         contexts = {name: self.context(name) for name in {c.backend for c in candidates}}
-        known: dict[str, Cost | None] = {}
+        known = self._known
         for candidate in candidates:
             if candidate.key not in known:
-                known[candidate.key] = self._look_up(candidate, contexts[candidate.backend])
-                self.hits += known[candidate.key] is not None and not candidate.on_host
+                found = known[candidate.key] = self._look_up(candidate, contexts[candidate.backend])
+                self.hits += isinstance(found, Seconds | Invalid) and not candidate.on_host
         yield from ((c, cost) for c in candidates if (cost := known[c.key]) is not None)
         missing = [candidate for candidate in candidates if known[candidate.key] is None]
         for candidate, cost in pairs(self.inner.estimate(missing) if missing else ()):
-            if known[candidate.key] is None and not isinstance(cost, Unknown):
+            if known[candidate.key] is None and (not isinstance(cost, Unknown) or cost.settled):
                 known[candidate.key] = cost
-                keys = _keys(candidate, contexts[candidate.backend])
-                key = keys[isinstance(cost, Invalid)]
+                shared, own = _keys(candidate, contexts[candidate.backend])
+                key = shared if isinstance(cost, Seconds) else own
                 self.cache.put("cost", key, _subject(candidate), asdict(cost))
             yield candidate, cost
 
     def _look_up(self, candidate: Candidate, context: object) -> Cost | None:
-        for kind, key in zip((Seconds, Invalid), _keys(candidate, context), strict=True):
-            if fields := self.cache.get("cost", key):
-                return kind(**fields)
-        return None
+        shared, own = _keys(candidate, context)
+        # A failure here outranks another model's time, which in turn outranks a skip.
+        verdict = self.cache.get("cost", own)
+        if verdict and "settled" not in verdict:
+            return Invalid(**verdict)
+        if seconds := self.cache.get("cost", shared):
+            return Seconds(**seconds)
+        return Unknown(**verdict) if verdict else None
 
 
 def _keys(candidate: Candidate, context: object) -> tuple[str, str]:
-    """Where a time is kept, and where a failure is: that may come from this model's weights."""
+    """Where a time is kept, and where a failure or a skip is: those depend on the model."""
     shared = digest(candidate.key, context)
     return shared, digest(shared, candidate.region.graph.sha256)
 

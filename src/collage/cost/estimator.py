@@ -1,12 +1,14 @@
 """The one protocol for pricing candidates, and the estimators that run nothing."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from collage.errors import InputError
 from collage.graph.work import operations, size_in_bytes
 from collage.plan.candidate import Candidate
-from collage.plan.cost import Cost, Seconds
+from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.target import Target
 
 Estimates = Iterable[tuple[Candidate, Cost]] | Mapping[Candidate, Cost]
@@ -22,8 +24,20 @@ class Estimator(Protocol):
         """
 
 
-def pairs(estimates: Estimates) -> Iterable[tuple[Candidate, Cost]]:
-    return estimates.items() if isinstance(estimates, Mapping) else estimates
+def pairs(estimates: Estimates) -> Iterator[tuple[Candidate, Cost]]:
+    """An estimator's answers, checked before they reach the search or the cache."""
+    for candidate, cost in estimates.items() if isinstance(estimates, Mapping) else estimates:
+        if isinstance(cost, Invalid | Unknown):
+            yield candidate, cost
+        elif isinstance(cost, Seconds) and all(
+            0 <= n < math.inf for n in (cost.value, cost.spread)
+        ):
+            yield candidate, Seconds(float(cost.value), float(cost.spread))
+        else:
+            raise InputError(
+                f"The estimator priced {candidate} at {cost!r}: "
+                "give Seconds of a finite number from 0 up, Invalid or Unknown."
+            )
 
 
 @dataclass

@@ -23,6 +23,7 @@ class Unknown:
     """The candidate was not priced. It is chosen only where nothing priced can stand in."""
 
     reason: str
+    settled: bool = False  # skipped on purpose, so another run on this model would skip it too
 
 
 Cost = Seconds | Invalid | Unknown

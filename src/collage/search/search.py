@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from collage.cost.estimator import Estimator, pairs
-from collage.errors import InputError
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
@@ -115,8 +114,7 @@ class Search:
         """Price those that are new, and refuse the invalid ones."""
         if new := [candidate for candidate in candidates if candidate not in self.costs]:
             self.costs |= dict.fromkeys(new, Unknown("the estimator did not price it"))
-            for candidate, cost in pairs(self._estimator.estimate(new)):
-                self.costs[candidate] = _checked(candidate, cost)
+            self.costs.update(pairs(self._estimator.estimate(new)))
         invalid = {c: cost.reason for c in candidates if isinstance(cost := self.costs[c], Invalid)}
         self.offers.refused |= invalid
         return not invalid
@@ -146,14 +144,3 @@ class Search:
         costs = [self.costs.get(candidate) for candidate in candidates]
         known = [cost.value for cost in costs if isinstance(cost, Seconds)]
         return math.fsum(known) if len(known) == len(costs) else None
-
-
-def _checked(candidate: Candidate, cost: Cost) -> Cost:
-    if isinstance(cost, Invalid | Unknown) or (
-        isinstance(cost, Seconds) and 0 <= cost.value < math.inf
-    ):
-        return cost
-    raise InputError(
-        f"The estimator priced {candidate} at {cost!r}: "
-        "give Seconds of a finite number from 0 up, Invalid or Unknown."
-    )
