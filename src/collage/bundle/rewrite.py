@@ -21,6 +21,10 @@ def as_functions(graph: Graph, cover: Sequence[Candidate]) -> onnx.ModelProto:
     """`cover` is in an order that can run. The weights stay in the graph's folder."""
     model = whole_model(graph)
     model.ir_version = max(model.ir_version, 10)  # for functions and their metadata
+    for output in model.graph.output:  # The host does without types here; the checker does not.
+        is_tensor = output.type.WhichOneof("value") in (None, "tensor_type")
+        if is_tensor and not output.type.tensor_type.HasField("shape"):
+            output.type.CopyFrom(graph.values[output.name].type)
     opsets = list(model.opset_import)
     calls = []
     for number, candidate in enumerate(cover):

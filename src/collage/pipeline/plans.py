@@ -1,10 +1,10 @@
 """Between covers of a graph and plans, which name their nodes."""
 
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from collage import rules
 from collage.backends.backend import Backend, Backends
 from collage.errors import InputError, suggestion
 from collage.graph.graph import Graph
@@ -14,7 +14,9 @@ from collage.graph.region import Region
 from collage.plan.candidate import Candidate
 from collage.plan.plan import Plan, PlannedRegion, Refusal, SearchReport
 from collage.plan.target import HOST
+from collage.rules import Offer, Rule
 from collage.search.join import joins
+from collage.search.offers import host_only
 from collage.search.search import Placement, Search
 
 
@@ -40,13 +42,21 @@ def plan_of(placement: Placement, search: Search, report: SearchReport, *, froze
         placement.cost,
         frozen,
         report,
-        tuple(
-            dict.fromkeys(
-                Refusal(c.backend, c.region.names, why) for c, why in offers.refused.items()
-            )
-        ),
+        _refusals(offers.refused),
         kept_shapes(offers.graph),
     )
+
+
+def _refusals(refused: Mapping[Candidate, str]) -> tuple[Refusal, ...]:
+    """The largest first, less those whose nodes are all listed already for the same reason."""
+    listed: dict[tuple[str, str], set[int]] = defaultdict(set)
+    refusals = []
+    for candidate in sorted(refused, key=lambda c: (-len(c.region), c.region.first)):
+        nodes = listed[candidate.backend, refused[candidate]]
+        if not nodes.issuperset(candidate.region.indices):
+            nodes.update(candidate.region.indices)
+            refusals.append(Refusal(candidate.backend, candidate.region.names, refused[candidate]))
+    return tuple(refusals)
 
 
 def cover_of(plan: Plan, graph: Graph, backends: Backends) -> list[Candidate]:
@@ -87,11 +97,13 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
     # An edited plan may have no label, and a joined region is made of several offers.
     exact = [offer for offer in offered if offer.region == region]
     exact.sort(key=lambda offer: offer.label != planned.label)
-    offer = exact[0] if exact else rules.Offer(region, planned.label)
-    reason = _unsupported(region, offered, backend.rule()) if not exact else None
+    offer = exact[0] if exact else Offer(region, planned.label)
+    reason = _unsupported(offer, offered, backend.rule()) if not exact else None
     for key, found in limits.items():
         if found > (getattr(backend.spec, key) or found):
             reason = f"it is over its {key}"
+    if not host_only(region.graph).isdisjoint(region.indices):
+        reason = "it reads an input with a default, which only the host can supply"
     if reason := reason or backend.check(offer):
         raise InputError(f"The plan puts {candidate}, but {reason}. Put it on {HOST!r}.")
     variant, variants = tuple(sorted(planned.variant.items())), backend.variants(offer)
@@ -103,10 +115,15 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
     )
 
 
-def _unsupported(region: Region, offered: Sequence[rules.Offer], rule: rules.Rule) -> str | None:
+def _unsupported(whole: Offer, offered: Sequence[Offer], rule: Rule) -> str | None:
+    """Why a region that is not offered as such cannot have been joined from offers either."""
+    region = whole.region
     supported = {index for offer in offered for index in offer.region.indices}
     for node in region.nodes:
         if node.index not in supported:
             return f"it does not offer {node.op} {node.name!r}"
-    first, last = offered[0], offered[-1]
-    return None if rule.joins(first, last) or rule.joins(last, first) else "it cannot join them"
+    for last in (offer for offer in offered if region.indices[-1] in offer.region.members):
+        rest = Offer(Region.of(region.graph, region.members - last.region.members), whole.label)
+        if rule.joins(rest, last):
+            return None
+    return "it does not take these nodes as one region"

@@ -1,12 +1,13 @@
 """A plan: which backend runs which nodes, and its file format."""
 
 import json
+import reprlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from collage.errors import InputError
+from collage.errors import InputError, suggestion
 from collage.files import StrPath, read_text, replacing
 from collage.plan.target import Target
 from collage.plan.target_file import target_from_table, target_to_table
@@ -14,6 +15,28 @@ from collage.plan.target_file import target_from_table, target_to_table
 FORMAT = 1
 
 Shape = tuple[int, ...]
+
+_Kind = tuple[str, tuple[type, ...]]
+_TEXT, _LIST, _OBJECT = ("text in quotes", (str,)), ("a list", (list,)), ("an object", (dict,))
+_COST = "a number or null", (int, float, type(None))
+_PLAN_KEYS: dict[str, _Kind] = {
+    "format": ("a whole number", (int, float)),
+    "estimated_cost": _COST,
+    "model_sha256": _TEXT,
+    "frozen": ("true or false", (bool,)),
+    "target": _OBJECT,
+    "search": _OBJECT,
+    "regions": _LIST,
+    "refused": _LIST,
+    "shapes": _OBJECT,
+}
+_REGION_KEYS: dict[str, _Kind] = {
+    "backend": _TEXT,
+    "nodes": _LIST,
+    "label": _TEXT,
+    "variant": _OBJECT,
+    "cost": _COST,
+}
 
 
 @dataclass(frozen=True)
@@ -105,16 +128,26 @@ def read_plan(path: Path) -> Plan:
         raise InputError(f"The plan {path} is not valid JSON: {error}.") from None
     except InputError as error:
         raise InputError(f"In the plan {path}: {error}") from None
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
             f"{path} is not a plan ({problem}): write one with `collage partition`."
         ) from None
 
 
-def _from_json(document: Mapping[str, Any]) -> Plan:
+def _from_json(document: Any) -> Plan:
+    if not isinstance(document, dict):
+        raise TypeError("it is not a JSON object")
     if document["format"] != FORMAT:
         raise InputError(f"format {document['format']!r} is not known here: upgrade Collage.")
+    _check_keys(document, _PLAN_KEYS)
     return Plan(
         model_sha256=document["model_sha256"],
         target=target_from_table(document["target"]),
@@ -133,13 +166,19 @@ def _from_json(document: Mapping[str, Any]) -> Plan:
     )
 
 
-def _region_from_json(entry: Mapping[str, Any]) -> PlannedRegion:
-    region = PlannedRegion(**{**entry, "nodes": tuple(entry["nodes"])})
-    texts = (region.backend, region.label, *region.nodes)
-    if not (
-        isinstance(entry["nodes"], list)
-        and all(isinstance(text, str) for text in texts)
-        and all(isinstance(knob, int | str) for knob in region.variant.values())
-    ):
-        raise InputError(f"a region needs a backend's name and a list of node names: {entry}.")
-    return region
+def _region_from_json(entry: Any) -> PlannedRegion:
+    if not isinstance(entry, dict):
+        raise TypeError(f"the region {entry!r} is not a JSON object")
+    _check_keys(entry, _REGION_KEYS)
+    if not all(isinstance(name, str) for name in entry["nodes"]):
+        raise InputError(f"a region's nodes must be names in quotes: {entry['nodes']}.")
+    return PlannedRegion(**entry | {"backend": entry["backend"], "nodes": tuple(entry["nodes"])})
+
+
+def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, _Kind]) -> None:
+    for key, value in table.items():
+        if key not in kinds:
+            raise InputError(f"unknown key {key!r}. {suggestion(key, kinds)}")
+        description, types = kinds[key]
+        if type(value) not in types:
+            raise InputError(f"{key} is {reprlib.repr(value)}, but must be {description}.")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from collage.graph.order import find_cycle
+from collage.graph.order import disjoint_and_acyclic, find_cycle
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds
@@ -19,7 +19,8 @@ from collage.plan.cost import Cost, Invalid, Seconds
 _PER_SECOND = 10**15
 _UNKNOWN_NODE = 10**40
 _MOST_STATES = 1_000_000
-_MOST_RETRIES = 200
+_MOST_RETRIES = 200  # on a graph of up to 100 nodes, and fewer in proportion on larger ones
+_LAST_RETRIES = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def cheapest_cover(nodes: int, costs: Mapping[Candidate, Cost]) -> Cover | None:
     # one region of such a cycle, so each is barred in turn, cheapest outcome first.
     queue: list[tuple[int, int, list[Region], frozenset[Region]]] = []
     tried: set[frozenset[Region]] = set()
-    exact = True
+    exact, retries = True, _MOST_RETRIES * 100 // max(nodes, 100)
 
     def explore(barred: frozenset[Region]) -> None:
         nonlocal exact
@@ -67,11 +68,17 @@ def cheapest_cover(nodes: int, costs: Mapping[Candidate, Cost]) -> Cover | None:
         cycle = [regions[position] for position in find_cycle(regions)]
         if not cycle:
             return Cover([best[region][1] for region in regions], exact)
-        culprits = sorted((region for region in cycle if len(region) > 1), key=len)
-        if len(tried) * max(nodes, 100) > _MOST_RETRIES * 100:
-            queue, culprits, exact = [], culprits[:1], False
-        for region in culprits:
-            explore(barred | {region})
+        if len(tried) <= retries:
+            for region in sorted((region for region in cycle if len(region) > 1), key=len):
+                explore(barred | {region})
+            continue
+        # Break all cycles at once, and in the end keep to single exits, which form none.
+        queue, exact = [], False
+        if len(tried) <= retries + _LAST_RETRIES:
+            runnable = {regions[position] for position in disjoint_and_acyclic(regions)}
+            explore(barred | (set(regions) - runnable))
+        else:
+            explore(barred | {r for r in best if len(r) > 1 and len(r.exits) > 1})
     return None
 
 

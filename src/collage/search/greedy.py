@@ -24,9 +24,10 @@ def greedy_cover(offers: Offers) -> list[Candidate]:
         cover = _in_order(offers, cover)
     if (gap := _first_gap(offers, cover)) is not None:
         node, backend = offers.graph.nodes[gap], offers.pinned.get(gap, HOST)
+        advice = " Change or remove the pin." if gap in offers.pinned else ""
+        reason = offers.why_not(backend, gap)
         raise InputError(
-            f"{node.op} {node.name!r} cannot be placed on {backend}: {offers.why_not(backend, gap)}. "
-            "Change or remove the pin."
+            f"{node.op} {node.name!r} cannot be placed on {backend}: {reason}.{advice}"
         )
     return sorted(cover, key=lambda candidate: candidate.region.first)
 

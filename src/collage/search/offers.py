@@ -11,6 +11,11 @@ from collage.plan.target import HOST
 from collage.rules import Offer
 
 
+def host_only(graph: Graph) -> set[int]:
+    """An input's default stays with the host, and so do the nodes that read it."""
+    return {index for argument in graph.overridable for index in graph.readers[argument.name]}
+
+
 class Offers:
     def __init__(self, graph: Graph, backends: Backends, pinned: Mapping[int, str]) -> None:
         self.graph, self.backends, self.pinned = graph, backends, pinned
@@ -23,9 +28,7 @@ class Offers:
         self.refused: dict[Candidate, str] = {}
         self._offers: dict[tuple[str, Region], list[Offer]] = {}
         self._candidates: dict[tuple[str, Offer], list[Candidate]] = {}
-        # An input's default stays with the host, and so do the nodes that read it.
-        defaults = (graph.readers[argument.name] for argument in graph.overridable)
-        self._host_only = {index for readers in defaults for index in readers}
+        self._host_only = host_only(graph)
 
     def of(self, backend: str, taken: Container[int] = ()) -> list[Offer]:
         """What a backend offers of the nodes that are not taken or pinned elsewhere."""
@@ -57,6 +60,8 @@ class Offers:
 
     def why_not(self, backend: str, index: int) -> str:
         """Why a node cannot go to a backend."""
+        if backend != HOST and index in self._host_only:
+            return "it reads an input with a default, which only the host can supply"
         for candidate, reason in reversed(self.refused.items()):
             if candidate.backend == backend and index in candidate.region.members:
                 return f"its region was refused: {reason}"

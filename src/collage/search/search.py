@@ -54,11 +54,7 @@ class Search:
             best = cheapest_cover(len(self.offers.graph.nodes), costs)
             self._exact = best is not None and best.exact
             # A beam may miss the baseline.
-            covers = [
-                min(
-                    filter(None, [best and best.candidates, baseline]), key=self._weight, default=[]
-                )
-            ]
+            covers = [min(best.candidates, baseline, key=self._weight) if best else baseline]
             for view in self._other_views(costs) if alternatives else ():
                 other = cheapest_cover(len(self.offers.graph.nodes), view)
                 if other and other.candidates not in covers:

@@ -1,0 +1,1 @@
+"""An example backend for Collage: dense layers in NumPy."""
