@@ -30,12 +30,11 @@ def model_of(region: Region, inputs: Sequence[Value], outputs: Sequence[Value]) 
     model.CopyFrom(region.graph.shell)
     graph = model.graph
     declared = {info.name: info for info in region.graph.shell.graph.output}
-    sparse = {tensor.values.name for tensor in graph.sparse_initializer}
     used = dict.fromkeys((*region.reads, *inputs, *outputs))
     names = {value.name for value in used}
     inner = {v.name for node in region.nodes for v in node.outputs} - names
     graph.node.extend(node.proto for node in region.nodes)
-    replace_all(graph.input, (described(value) for value in inputs if value.name not in sparse))
+    replace_all(graph.input, map(described, inputs))
     replace_all(graph.output, (declared.get(value.name) or described(value) for value in outputs))
     replace_all(graph.value_info, (info for info in graph.value_info if info.name in inner))
     replace_all(graph.initializer, (tensor for tensor in graph.initializer if tensor.name in names))

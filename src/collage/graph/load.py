@@ -1,10 +1,11 @@
 """Reads a model as users have it, and says what is wrong with one that cannot be read."""
 
 import hashlib
+from os import PathLike
 from pathlib import Path, PurePath
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from collage.errors import InputError
@@ -22,7 +23,7 @@ _LOOKALIKES = {
 
 def load_model(source: ModelSource, weights: WeightFile) -> tuple[onnx.ModelProto, str]:
     """The model with its large initializers moved to `weights`, and its SHA-256."""
-    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    path = Path(source) if isinstance(source, str | PathLike) else None
     data = _read(source)
     model = _parse(data, str(path or "The model"))
     checksum = hashlib.sha256(data)
@@ -51,7 +52,14 @@ def _read(source: ModelSource) -> bytes:
     if isinstance(source, bytes):
         return source
     if isinstance(source, onnx.ModelProto):
-        return bytes(source.SerializeToString())
+        try:
+            return bytes(source.SerializeToString())
+        except (EncodeError, ValueError):
+            raise InputError(
+                "The model is over 2 GB: save it with external data, and pass its path."
+            ) from None
+    if not isinstance(source, str | PathLike):
+        raise InputError(f"The model is a {type(source).__name__}: pass an .onnx file's path.")
     try:
         return Path(source).read_bytes()
     except OSError as error:

@@ -1,14 +1,17 @@
 """Puts a model in the form that the rest of Collage assumes: inlined, folded and sorted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir
+from numpy.typing import NDArray
+from onnx import numpy_helper
 from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 
-from collage.graph.graph import is_random, names_read, op_of, subgraphs
+from collage.graph.graph import is_random, names_read, nested_nodes, op_of, subgraphs
 from collage.graph.host import literal_session, replace_all
 from collage.graph.weights import WeightFile
 
@@ -17,12 +20,19 @@ _NEVER_FOLDED = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear"}
 
 
 def simplify(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> onnx.ModelProto:
+    for owner in (model.graph, *model.functions):
+        inner = (g for node in owner.node for n in nested_nodes(node) for g in subgraphs(n))
+        for graph in inner:
+            _make_dense(graph, numpy_helper.from_array)
+    _make_dense(model.graph, lambda array, name: weights.add(name, array))
+    inputs = model.graph.input
     ir_model = onnx_ir.from_proto(model)
     if model.functions:
         InlinePass()(ir_model)
     TopologicalSortPass()(ir_model)
     model = onnx_ir.to_proto(ir_model)
     graph = model.graph
+    replace_all(graph.input, inputs)  # onnx_ir gives an input that is an output the latter's type.
     if model.ir_version < 4:  # There every initializer is listed as an input, yet is constant.
         constants = {tensor.name for tensor in graph.initializer}
         replace_all(graph.input, (value for value in graph.input if value.name not in constants))
@@ -31,6 +41,18 @@ def simplify(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> onnx.
     replace_all(graph.node, post_order(graph.node, [output.name for output in graph.output]))
     drop_unused(graph)
     return model
+
+
+def _make_dense(
+    graph: onnx.GraphProto, store: Callable[[NDArray[Any], str], onnx.TensorProto]
+) -> None:
+    """The host does the same with sparse initializers, and onnx_ir would drop them."""
+    for sparse in graph.sparse_initializer:
+        values, places = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        (dense if places.ndim > 1 else dense.reshape(-1))[tuple(np.atleast_2d(places.T))] = values
+        graph.initializer.append(store(dense, sparse.values.name))
+    del graph.sparse_initializer[:]
 
 
 def drop_unused(graph: onnx.GraphProto) -> None:

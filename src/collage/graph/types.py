@@ -36,10 +36,6 @@ def proven_types(model: onnx.ModelProto, folder: Path) -> dict[str, onnx.TypePro
         a.name: _parse(a.type, a.shape if a.shape or a.name in scalars else None) for a in inferred
     }
     types |= {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
-    types |= {
-        sparse.values.name: helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
-        for sparse in graph.sparse_initializer
-    }
     return types | {value.name: value.type for value in graph.input}
 
 
