@@ -1,19 +1,41 @@
 """OpenVINO on the CPU: offered all of the model that it computes rightly, and stretches of that."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from collage import rules
 from collage.backends.backend import EngineBackend, has_plain_tensors
-from collage.graph.graph import Graph, Node, Value, is_random, subgraphs
+from collage.graph.graph import Graph, Node, Value, is_random
 from collage.graph.region import Region
 
 _STRETCHES = 4
-# It holds int64 in 32 bits and float64 as float32, and may compute float16 as float32.
-_EXACT_TYPES = frozenset(map(np.dtype, ("float32", "int32", "int8", "uint8", "bool")))
+
+# Ops are listed, not barred: it ignores attributes that it does not know, and many rarer ops are
+# wrong at their edges (a ReduceMax of -inf, a Mod by inf, the rounding of QuantizeLinear).
+_MOVING = """And Cast CastLike Concat ConstantOfShape DepthToSpace DequantizeLinear Equal Expand
+    Flatten Gather GatherElements GatherND Greater GreaterOrEqual Identity Less LessOrEqual NonZero
+    Not Or Pad Reshape ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze Tile
+    Transpose Trilu Unsqueeze Where Xor"""
+_COMPUTING = """Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh AveragePool
+    BatchNormalization Ceil Celu Clip Conv ConvTranspose Cos Cosh CumSum Div Dropout Einsum Elu Erf
+    Exp Floor Gelu Gemm GlobalAveragePool GlobalMaxPool GroupNormalization GRU HardSigmoid HardSwish
+    InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Log LogSoftmax LRN LSTM MatMul
+    Max MaxPool Mean Min Mish Mul Neg Pow PRelu Range Reciprocal ReduceL1 ReduceL2 ReduceMean
+    ReduceProd ReduceSum ReduceSumSquare Relu Resize RMSNormalization RNN Round Selu Sigmoid Sign
+    Sin Sinh Softmax Softplus Softsign Sqrt Sub Sum Tan Tanh TopK"""
+# It holds int64 in 32 bits and float64 as float32, and may compute float16 as float32. It works on
+# other integers as floats, which round and saturate, so it may only move and compare those.
+_COMPUTED_TYPES = frozenset(map(np.dtype, ("float32", "bool")))
+_MOVED_TYPES = _COMPUTED_TYPES | frozenset(map(np.dtype, ("int32", "int8", "uint8")))
+_EXACT_TYPES = dict.fromkeys(_MOVING.split(), _MOVED_TYPES) | dict.fromkeys(
+    _COMPUTING.split(), _COMPUTED_TYPES
+)
+_EXACT_IN_FLOAT = 2**24
 _GIVE_SIZES = frozenset({"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK"})
 _TAKE_INDICES = frozenset({"Gather", "GatherElements", "GatherND"})
+_RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
 class OpenVino(EngineBackend):
@@ -49,32 +71,63 @@ class OpenVino(EngineBackend):
 
 
 def _supports(node: Node, small: set[Value]) -> bool:
-    if "." in node.op or not has_plain_tensors(node) or is_random(node.proto):
+    if node.op not in _EXACT_TYPES or not has_plain_tensors(node) or is_random(node.proto):
         return False
-    if any(subgraphs(node.proto)) or _skips_cast(node):
+    if _DEPARTS.get(node.op, lambda _: False)(node):
         return False
-    # An index that does not fit 32 bits is out of range on the host as well.
-    values = node.reads[:1] if node.op in _TAKE_INDICES else node.reads
-    values = node.outputs if node.op in ("Shape", "Size") else (*values, *node.outputs)
-    is_bounds = node.op == "Slice"  # Their 64-bit extremes just mean "to the end".
-    return all(
-        value.dtype in _EXACT_TYPES or value in small or (is_bounds and value in node.reads[1:])
-        for value in values
-    )
+    # An index that does not fit 32 bits is out of range on the host as well, and the 64-bit
+    # extremes among a Slice's bounds just mean "to the end".
+    sources = () if node.op in ("Shape", "Size") else _data(node)
+    types = _EXACT_TYPES[node.op]
+    return all(value.dtype in types or value in small for value in (*sources, *node.outputs))
 
 
-def _skips_cast(node: Node) -> bool:
-    """From float to an integer or boolean it truncates or cancels casts where the host does not."""
-    source, result = node.reads[0].dtype if node.reads else None, node.outputs[0].dtype
-    return node.op in ("Cast", "CastLike") and source == np.float32 and result != np.float32
+def _data(node: Node) -> tuple[Value, ...]:
+    """What a node reads, less its indices."""
+    return node.reads[:1] if node.op in ("Slice", *_TAKE_INDICES) else node.reads
 
 
 def _small_integers(graph: Graph) -> set[Value]:
-    """The int64 values that are sizes, small constants, or worked out from those alone."""
-    wide = [value for value in graph.values.values() if value.dtype == np.int64]
-    small = {v for v in wide if v.is_constant and np.all(np.abs(v.array() / 2**31) < 1)}
+    """The integers that are sizes, small constants, or worked out from those alone."""
+    wide = {value for value in graph.values.values() if value.dtype in (np.int32, np.int64)}
+    small = {v for v in wide if v.is_constant and np.all(np.abs(v.array() / _EXACT_IN_FLOAT) < 1)}
     for node in graph.nodes:
-        sources = node.reads[:1] if node.op in ("Slice", *_TAKE_INDICES) else node.reads
-        if node.op in _GIVE_SIZES or all(v in small or v.dtype == np.bool_ for v in sources):
-            small.update(value for value in node.outputs if value.dtype == np.int64)
+        if node.op in _GIVE_SIZES:
+            small.update(wide.intersection(node.outputs[-1:]))  # TopK's first are its values.
+        elif node.op in _EXACT_TYPES and all(v in small or v.dtype == bool for v in _data(node)):
+            small.update(wide.intersection(node.outputs))
     return small
+
+
+def _casts_a_float(node: Node) -> bool:
+    """To an integer or boolean it truncates or cancels casts where the host does not."""
+    return node.reads[0].dtype == np.float32 and node.outputs[0].dtype != np.float32
+
+
+def _pools_oddly(node: Node) -> bool:
+    """It keeps a last window that starts in the padding, and pads dilated windows otherwise."""
+    given = node.attributes
+    reach = max(given.get("strides", [1])) + max(given.get("pads", [0]))
+    may_overhang = given.get("ceil_mode") and reach > min(given["kernel_shape"])
+    return bool(may_overhang) or max(given.get("dilations", [1])) > 1
+
+
+def _resizes_oddly(node: Node) -> bool:
+    given = node.attributes
+    return (
+        given.get("mode") == "cubic"
+        or bool(given.get("antialias"))
+        or given.get("coordinate_transformation_mode", "half_pixel") not in _RESIZE_COORDINATES
+    )
+
+
+# Forms of the listed ops in which it departs from the host.
+_DEPARTS: Mapping[str, Callable[[Node], bool]] = {
+    "AveragePool": _pools_oddly,
+    "Cast": _casts_a_float,
+    "CastLike": _casts_a_float,
+    "LSTM": lambda node: node.input(7) is not None,  # peepholes
+    "MaxPool": _pools_oddly,
+    "Resize": _resizes_oddly,
+    "SpaceToDepth": lambda node: node.attributes.get("mode") == "CRD",
+}
