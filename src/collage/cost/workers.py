@@ -6,10 +6,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -36,6 +35,11 @@ class _Worker:
             "TMPDIR": str(folder),
             "OPENBLAS_NUM_THREADS": "1",  # Its idle threads spin, and would spoil the timings.
         }
+        # The guard ends the worker's group once this process is gone, however that came about.
+        # A thread in the worker could not: hung native code may hold the interpreter's lock.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
@@ -43,7 +47,7 @@ class _Worker:
                 stdout=self._log,
                 stderr=self._log,
                 env=environment,
-                start_new_session=True,
+                process_group=self._guard.pid,
             )
         self._connection = Connection(ours.detach())
 
@@ -61,12 +65,14 @@ class _Worker:
         raise JobFailed(f"it did not finish in {timeout:.0f} s")
 
     def kill(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if self._guard.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
         self._process.wait()
 
     def close(self) -> None:
         self.kill()
+        self._guard.communicate()
         self._connection.close()
         self._log.close()
 
@@ -127,7 +133,6 @@ class Workers:
 
 def serve() -> None:
     """A worker's life."""
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     connection = Connection(os.dup(0))
     while True:
         try:
@@ -139,9 +144,3 @@ def serve() -> None:
         except Exception as error:
             is_disk_full = "No space left on device" in str(error)  # no fault of the job's
             connection.send((False, (OSError if is_disk_full else JobFailed)(summary(error))))
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
