@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from collage.bundle.steps import write_steps
 from collage.confirm.judge import Comparison, Judge
 from collage.confirm.race import Contender, Times
+from collage.confirm.untuned import untuned_sample
 from collage.cost.lab import Lab
 from collage.cost.workers import JobFailed
 from collage.graph.graph import Graph
@@ -47,7 +48,7 @@ def confirm(
 ) -> Verdict:
     """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right."""
     host = build_contender(HOST, graph, [], lab)
-    judge = Judge(host, samples, lab, tolerance)
+    judge = Judge(host, samples, lab, tolerance, untuned_sample(graph, samples))
     judge.enter_engines(graph.folder)
     entered: dict[str, tuple[int | None, Contender]] = {}
     notes = []
@@ -68,6 +69,9 @@ def confirm(
                 entered[name] = position, contender
     has_choice = not obey and bool(entered.keys() - {HOST})
     times = judge.race(min(_RACE_SECONDS if has_choice else 1.0, lab.seconds_left / 4))
+    for name in [name for name in entered if name not in times.rounds]:
+        notes.append(f"{name.capitalize()} was dropped: {judge.problem_of(name)}.")
+        del entered[name]
     best = max(entered, key=lambda name: times.speedup(name, over=HOST).value, default=HOST)
     if not obey and not _wins(times, best):
         best = HOST

@@ -1,6 +1,7 @@
 """Puts whole models side by side: who is right, who is fastest, and by how much."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,11 +50,22 @@ class Comparison:
 
 class Judge:
     def __init__(
-        self, host: Contender, samples: Sequence[Feeds], lab: Lab, tolerance: float
+        self,
+        host: Contender,
+        samples: Sequence[Feeds],
+        lab: Lab,
+        tolerance: float,
+        untuned: Feeds | None = None,
     ) -> None:
+        """`untuned` is a sample of another shape, which is checked but not timed."""
         self._host, self._samples, self._lab = host, samples, lab
         self._threads, self._usual_limit = lab.target.threads, 10 * tolerance
-        self._expected: list[Any] = lab.workers.call(outputs_of, host, samples, self._threads)
+        start = time.monotonic()
+        self._expected, self._expected_untuned = lab.workers.call(
+            outputs_of, host, samples, untuned, self._threads
+        )
+        self._host_seconds = time.monotonic() - start  # to load the model and run it
+        self._untuned = None if self._expected_untuned is None else untuned
         self._racing = {HOST: host}
         self._entries = {HOST: Entry(HOST, error=0.0)}
         self._engines = [HOST]
@@ -77,11 +89,18 @@ class Judge:
     def enter(self, contender: Contender, allowance: float = 0.0) -> str | None:
         """Admit a contender to the race, or say why not."""
         found = problem = None
+        untuned = None if allowance else self._untuned
         try:
-            outputs = self._call(outputs_of, contender, self._samples, self._threads)
+            outputs, other = self._call(
+                outputs_of, contender, self._samples, untuned, self._threads
+            )
             found = worst_error(outputs, self._expected)
             if found > allowance and not self.is_right(found):
                 problem = f"its output {describe(found, max(allowance, self._limit))}"
+            elif other and not self.is_right(
+                off := worst_error(other, self._expected_untuned or ())
+            ):
+                problem = f"on a shape it was not tuned on, its output {describe(off, self._limit)}"
         except JobFailed as failure:
             problem = f"it fails: {failure}"
         shown = found if found is not None and math.isfinite(found) else None
@@ -98,15 +117,26 @@ class Judge:
         return math.inf if found is None else found
 
     def race(self, seconds: float) -> Times:
+        """A contender that fails only now is dropped, and has no times."""
         self._lab.progress(f"Racing {', '.join(self._racing)}")
-        return self._lab.workers.call_within(
-            seconds + 3600,
-            run_race,
-            list(self._racing.values()),
-            self._samples,
-            self._threads,
-            seconds,
-        )
+        try:
+            return self._race(list(self._racing.values()), seconds)
+        except JobFailed:
+            for name in [name for name in self._racing if name != HOST]:
+                try:
+                    self._race([self._host, self._racing[name]], 0.0)
+                except JobFailed as failure:
+                    del self._racing[name]
+                    self._entries[name] = Entry(name, problem=f"it fails: {failure}")
+        return self._race(list(self._racing.values()), seconds)
+
+    def _race(self, contenders: Sequence[Contender], seconds: float) -> Times:
+        patience = seconds + len(contenders) * self._patience
+        arguments = contenders, self._samples, self._threads, seconds
+        return self._lab.workers.call_within(patience, run_race, *arguments)
+
+    def problem_of(self, name: str) -> str | None:
+        return self._entries[name].problem
 
     def rival(self, times: Times) -> str:
         racing = [name for name in self._engines if name in times.rounds]
@@ -130,5 +160,10 @@ class Judge:
             "tolerance" if is_usual else "noise",
         )
 
+    @property
+    def _patience(self) -> float:
+        """After this long a contender counts as hung."""
+        return max(self._lab.seconds_left / 3, 30 + 20 * self._host_seconds)
+
     def _call(self, function: Any, *arguments: Any) -> Any:
-        return self._lab.workers.call_within(max(self._lab.seconds_left, 120), function, *arguments)
+        return self._lab.workers.call_within(self._patience, function, *arguments)

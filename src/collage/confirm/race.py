@@ -1,5 +1,7 @@
 """Races whole models end to end, and compares their outputs with the host's. Runs in a worker."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,28 +68,33 @@ def run_race(
     return Times(rounds, paired_ratio(rounds.pop(twin), rounds[HOST]))
 
 
-def outputs_of(contender: Contender, samples: Sequence[Feeds], threads: int) -> list[Any]:
-    """With random ops fixed, in a copy of each host step."""
-    steps = []
-    for step in contender.steps:
-        if step.loader is None and (model := _seeded(contender.folder / step.file)) is not None:
-            step = replace(step, file=f"seeded.{step.file}")
-            (contender.folder / step.file).write_bytes(model.SerializeToString())
-        steps.append(step)
-    try:
+def outputs_of(
+    contender: Contender, samples: Sequence[Feeds], untuned: Feeds | None, threads: int
+) -> tuple[list[Any], Sequence[Any] | None]:
+    """With random ops fixed: outputs for the samples, and for `untuned` unless it is refused."""
+    with tempfile.TemporaryDirectory() as copies:
+        steps = [_seeded(step, contender.folder, Path(copies)) for step in contender.steps]
         run = replace(contender, steps=steps).load(threads)
-        return [run(feeds) for feeds in samples]
-    finally:
-        for step in steps:
-            if step not in contender.steps:
-                (contender.folder / step.file).unlink()
+        outputs = [run(feeds) for feeds in samples]
+        try:
+            return outputs, None if untuned is None else run(untuned)
+        except Exception:  # The model may not take that shape, and a kernel may decline it.
+            return outputs, None
 
 
-def _seeded(path: Path) -> onnx.ModelProto | None:
-    model = onnx.load(path, load_external_data=False)
+def _seeded(step: Step, folder: Path, copies: Path) -> Step:
+    """The step, or a seeded copy if it draws numbers. Its own folder may be read-only."""
+    if step.loader is not None:
+        return step
+    model = onnx.load(folder / step.file, load_external_data=False)
     size = model.ByteSize()
     seed_random_ops(model)
-    return model if model.ByteSize() != size else None
+    if model.ByteSize() == size:
+        return step
+    for data in folder.glob(f"{step.file}.*"):
+        shutil.copyfile(data, copies / data.name)
+    (copies / step.file).write_bytes(model.SerializeToString())
+    return replace(step, file=str(copies / step.file))
 
 
 def host_noise(

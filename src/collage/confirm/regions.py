@@ -68,7 +68,7 @@ class RegionCheck:
             return
         try:
             arguments = self._graph, batch, toolchain, self._samples, lab.target.threads
-            findings = lab.workers.call_within(max(lab.seconds_left, 60), _errors, *arguments)
+            findings = lab.workers.call_within(max(lab.seconds_left / 3, 60), _errors, *arguments)
         except JobFailed as failure:
             if len(batch) == 1:
                 yield batch[0], str(failure)

@@ -17,6 +17,8 @@ from collage.plan.target import Target
 from collage.runtime.manifest import Manifest, read_manifest
 from collage.runtime.ort import Feeds
 
+_LONGEST_RACE = 86_400  # seconds
+
 
 def bench(
     bundle: Path,
@@ -28,6 +30,8 @@ def bench(
 ) -> Comparison:
     """Without `inputs`, on made-up samples of the shapes that the bundle was tuned on."""
     check_threads(threads)
+    if not 0 <= seconds <= _LONGEST_RACE:
+        raise InputError(f"seconds is {seconds}, but must be from 0 to {_LONGEST_RACE}.")
     bundle = bundle.absolute()
     manifest = read_manifest(bundle)
     if misfit := manifest.misfit():
@@ -48,11 +52,12 @@ def bench(
             raise InputError(f"The model fails on the samples: pass --inputs. {failure}") from None
         judge.enter_engines(Path(folder))
         # It is raced even if it is further off than the default tolerance: the table says so.
-        if problem := judge.enter(
-            Contender(BUNDLE, bundle, manifest.steps, outputs), allowance=1.0
-        ):
+        contender = Contender(BUNDLE, bundle, manifest.steps, outputs)
+        times = None if judge.enter(contender, allowance=1.0) else judge.race(seconds)
+        if times is None or BUNDLE not in times.rounds:
+            problem = judge.problem_of(BUNDLE)
             raise CollageError(f"The bundle cannot be raced on these samples: {problem}.")
-        return judge.comparison(judge.race(seconds), BUNDLE)
+        return judge.comparison(times, BUNDLE)
 
 
 def _made_up(bundle: Path, manifest: Manifest) -> list[Feeds]:

@@ -1,0 +1,26 @@
+from math import inf, nan
+
+import numpy as np
+import pytest
+
+from collage.confirm.accuracy import error
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "found"),
+    [
+        (np.float32([1, -4]), np.float32([2, -4]), 0.25),
+        (np.float32([inf, nan, 1]), np.float32([inf, nan, 2]), 0.5),
+        (np.float32([]), np.float32([]), 0),
+        (np.float32([nan, 1]), np.float32([1, 1]), inf),
+        (np.float32([-inf]), np.float32([inf]), inf),
+        (np.float32([1e-9]), np.float32([0]), inf),
+        (np.float32([1]), np.float32(1), inf),
+        (np.float64([1]), np.float32([1]), inf),
+        (np.int64([2**40]), np.int64([2**40 + 1]), inf),
+        ([{"cat": 0.25}], [{"cat": 0.5}], 0.5),
+        ([], [np.float32(1)], inf),
+    ],
+)
+def test_error(actual, expected, found):
+    assert error(actual, expected) == found
