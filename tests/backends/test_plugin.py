@@ -38,7 +38,9 @@ def described(plan):
 
 def test_partition_build_and_load(tmp_path):
     model, feeds = two_layers()
-    plan = collage.partition(model, inputs=[feeds], backends="dense", strategy="greedy", threads=1)
+    plan = collage.partition(
+        model, inputs=[feeds], backends="dense", strategy="greedy", estimator="mock", threads=1
+    )
     assert described(plan) == [
         ("dense", "abc", "dense_relu"),
         ("ort", "d", ""),
@@ -50,6 +52,15 @@ def test_partition_build_and_load(tmp_path):
     other = {"x": noise(5, 40)}
     found = collage.load(tmp_path / "bundle", strict=True).run(None, other)
     np.testing.assert_allclose(found, on_host(model, other), atol=1e-4)
+
+
+def test_it_is_measured_and_checked_like_any_engine(tmp_path):
+    model, feeds = two_layers()
+    plan = collage.partition(
+        model, inputs=[feeds], backends="dense", pin={"c": "dense"}, threads=1, cache=tmp_path
+    )
+    assert (plan.search.estimator, plan.refused) == ("measure", ())
+    assert ("dense", "abc", "dense_relu") in described(plan)
 
 
 def test_a_setting_reaches_its_check(tmp_path):

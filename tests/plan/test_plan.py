@@ -39,7 +39,9 @@ def test_a_plan_comes_back_as_it_was_saved(tmp_path, encoding):
         ({"regions": [{"backend": "ort", "nodes": "ab"}]}, "must be a list"),
         ({"regions": [{"backend": "ort", "nodes": [1]}]}, "names in quotes"),
         ({"regions": [{"backend": "ort", "node": ["a"]}]}, "Did you mean 'nodes'"),
-        ({"shapes": {"x": [[1e999]]}}, "not a plan"),
+        ({"shapes": {"x": [["wide"]]}}, "not a plan"),
+        ({"estimated_cost": float("nan")}, "NaN is not a JSON number"),
+        ({"format": "1"}, "must be a whole number"),
         ({"target": {"threads": 0}}, "threads is 0"),
     ],
 )

@@ -28,6 +28,7 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, encoding, newline):
         ("[[backend]]\nname = 'a'\nops = 'Relu'", "a list of op names"),
         ("[[backend]]\nname = 'a'\nmock_cost = nan", "a number from 0 up"),
         ("[[backend]]\nname = 'a'\n" * 2, "listed twice"),
+        ("\n", "is empty"),
         ("threads = ", "not valid TOML"),
     ],
 )
@@ -35,6 +36,11 @@ def test_mistakes_are_named(tmp_path, text, cause):
     (tmp_path / "t.toml").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_target(tmp_path / "t.toml")
+
+
+def test_no_break_spaces_are_spaces(tmp_path):
+    (tmp_path / "t.toml").write_text(target_to_toml(TARGET).replace(" ", "\xa0"), "utf-8")
+    assert read_target(tmp_path / "t.toml") == TARGET
 
 
 def test_collage_target_describes_this_machine(tmp_path):

@@ -1,5 +1,8 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
+from hypothesis import given
 
 from collage import rules
 from collage.backends import EngineBackend
@@ -69,6 +72,23 @@ def test_offers(case):
     scope = Region.of(graph, range(1, len(graph.nodes)))
     assert all(offer.region.members <= scope.members for offer in rule.offers(scope))
     assert offered(rule, Region.of(graph, ())) == []
+
+
+@given(tiny.random_graphs())
+def test_neighbours_make_every_connected_convex_region(source):
+    graph = tiny.graph(*source)
+
+    def is_connected(group):
+        reached = {group[0]}
+        for _ in group:
+            beside = {j for i in reached for j in (*graph.successors[i], *graph.predecessors[i])}
+            reached |= beside.intersection(group)
+        return len(reached) == len(group)
+
+    indices = range(len(graph.nodes))
+    groups = (group for size in indices for group in combinations(indices, size + 1))
+    expected = {g for g in groups if is_connected(g) and Region.of(graph, g).is_convex}
+    assert {offer.region.indices for offer in ANY_REGION.offers(Region.whole(graph))} == expected
 
 
 def test_a_split_takes_its_parts_along():

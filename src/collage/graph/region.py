@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,8 +44,9 @@ class Region:
 
     @cached_property
     def indices(self) -> tuple[int, ...]:
-        digits = reversed(f"{self.bits:b}")
-        return tuple(index for index, digit in enumerate(digits, self.first) if digit == "1")
+        # Scanned in C, since a few nodes may lie thousands apart.
+        ones = re.finditer("1", f"{self.bits:b}"[::-1])
+        return tuple(self.first + one.start() for one in ones)
 
     @cached_property
     def members(self) -> frozenset[int]:
@@ -102,16 +104,22 @@ class Region:
     @cached_property
     def is_convex(self) -> bool:
         """Whether no path leaves the region and comes back, so that it can run as one call."""
-        successors, last = self.graph.successors, self.indices[-1]
-        pending = [s for i in self.indices for s in successors[i] if s not in self.members]
+        # Either direction finds such a path. Take the one that avoids a wide fan.
+        edges = min(
+            self.graph.successors,
+            self.graph.predecessors,
+            key=lambda edges: sum(len(edges[index]) for index in self.indices),
+        )
+        members, last = self.members, self.indices[-1]
+        pending = [other for i in self.indices for other in edges[i] if other not in members]
         seen = set()
         while pending:
             index = pending.pop()
-            if index in self.members:
+            if index in members:
                 return False
-            if index < last and index not in seen:
+            if self.first < index < last and index not in seen:
                 seen.add(index)
-                pending += successors[index]
+                pending += edges[index]
         return True
 
     @cached_property

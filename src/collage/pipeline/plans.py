@@ -83,7 +83,8 @@ def cover_of(plan: Plan, graph: Graph, backends: Backends) -> list[Candidate]:
     if cycle := find_cycle(regions):
         waiting = "; ".join(str(regions[position]) for position in cycle[:4])
         raise InputError(
-            f"The plan has a cycle: these regions wait for each other: {waiting}. Split one of them."
+            f"The plan has a cycle: these regions wait for each other: {waiting}. "
+            "Split one of them."
         )
     return [_checked(kept[i], regions[i], backends[kept[i].backend]) for i in run_order(regions)]
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from collage.errors import InputError, suggestion
 from collage.files import StrPath, read_text, replacing
@@ -123,7 +123,7 @@ def read_plan(path: Path) -> Plan:
         path /= "plan.json"
     text = read_text(path, "plan")
     try:
-        return _from_json(json.loads(text))
+        return _from_json(json.loads(text, parse_constant=_refuse_constant))
     except json.JSONDecodeError as error:
         raise InputError(f"The plan {path} is not valid JSON: {error}.") from None
     except InputError as error:
@@ -142,9 +142,14 @@ def read_plan(path: Path) -> Plan:
         ) from None
 
 
+def _refuse_constant(word: str) -> NoReturn:
+    raise InputError(f"{word} is not a JSON number. For an unknown cost, write null.")
+
+
 def _from_json(document: Any) -> Plan:
     if not isinstance(document, dict):
         raise TypeError("it is not a JSON object")
+    _check_keys({"format": document["format"]}, _PLAN_KEYS)  # A later format may have other keys.
     if document["format"] != FORMAT:
         raise InputError(f"format {document['format']!r} is not known here: upgrade Collage.")
     _check_keys(document, _PLAN_KEYS)
@@ -172,7 +177,8 @@ def _region_from_json(entry: Any) -> PlannedRegion:
     _check_keys(entry, _REGION_KEYS)
     if not all(isinstance(name, str) for name in entry["nodes"]):
         raise InputError(f"a region's nodes must be names in quotes: {entry['nodes']}.")
-    return PlannedRegion(**entry | {"backend": entry["backend"], "nodes": tuple(entry["nodes"])})
+    details = {key: entry[key] for key in entry.keys() - {"backend", "nodes"}}
+    return PlannedRegion(entry["backend"], tuple(entry["nodes"]), **details)
 
 
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, _Kind]) -> None:

@@ -44,8 +44,11 @@ BACKEND_KEYS: dict[str, _Kind] = {
 
 def read_target(path: Path) -> Target:
     text = read_text(path, "target file")
+    if not text.strip():
+        raise InputError(f"The target file {path} is empty: start one with `collage target`.")
     try:
-        return target_from_table(tomllib.loads(text))
+        # Text copied from a web page has no-break spaces, which look like any other.
+        return target_from_table(tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " ")))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"The target file {path} is not valid TOML: {error}.") from None
     except InputError as error:
