@@ -39,7 +39,7 @@ def write_optimized(
     model: onnx.ModelProto, folder: Path, path: Path, library: Library | None = None
 ) -> onnx.ModelProto:
     """Save the graph as the host would run it here, and return it without its weights."""
-    options = ort.session_options(1, library=library and library.path)
+    options = ort.session_options(1, library=library.path if library else None)
     options.optimized_model_filepath = str(path)
     prefix = "session.optimized_model_external_initializers"
     options.add_session_config_entry(f"{prefix}_file_name", f"{path.name}.data")

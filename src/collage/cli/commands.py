@@ -68,6 +68,7 @@ def _optimize(arguments: Namespace) -> Outcome:
     document = {
         "bundle_path": str(arguments.output),
         **asdict(comparison),
+        "busy": comparison.is_busy,
         "shares": result.shares,
         "estimated_cost": result.plan.estimated_cost,
         "search": asdict(result.plan.search),
@@ -120,9 +121,8 @@ def _run(arguments: Namespace) -> Outcome:
     shapes = {}
     # Not numpy.savez, whose keywords would clash with outputs called `file` or `allow_pickle`.
     with replacing(arguments.output) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name, result in {
-            o.name: r for o, r in zip(session.get_outputs(), results, strict=True)
-        }.items():
+        names = [output.name for output in session.get_outputs()]
+        for name, result in dict(zip(names, results, strict=True)).items():
             if not isinstance(result, np.ndarray):
                 raise InputError(f"The output {name!r} is not a tensor: run it with collage.load.")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
@@ -147,7 +147,7 @@ def _bench(arguments: Namespace) -> Outcome:
         if not arguments.inputs:
             print("The samples were made up, at the tuned shapes: pass --inputs for real ones.")
 
-    return asdict(comparison), show
+    return asdict(comparison) | {"busy": comparison.is_busy}, show
 
 
 def _backends(arguments: Namespace) -> Outcome:

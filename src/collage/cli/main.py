@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -173,6 +174,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(words: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 the input or the call is at fault, 1 anything else."""
     words = sys.argv[1:] if words is None else words
+    # Being asked to stop cleans up as Ctrl-C does.
+    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments = _parser().parse_args(words)
         from collage.cli import commands
@@ -189,6 +192,8 @@ def main(words: Sequence[str] | None = None) -> int:
         message, status = "Out of memory: try smaller samples.", 1
     except (CollageError, OSError) as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
+    finally:
+        signal.signal(signal.SIGTERM, usual_handler)
     print(f"collage: error: {message}", file=sys.stderr)
     if "--json" in words:
         print(json.dumps({"error": message}))

@@ -75,8 +75,8 @@ def confirm(
     best = max(entered, key=lambda name: times.speedup(name, over=HOST).value, default=HOST)
     if not obey and not _wins(times, best):
         best = HOST
-    position, contender = entered.get(best, (None, host))
-    return Verdict(position, contender, judge.comparison(times, best), notes)
+    kept, contender = entered.get(best, (None, host))
+    return Verdict(kept, contender, judge.comparison(times, best), notes)
 
 
 def _wins(times: Times, name: str) -> bool:

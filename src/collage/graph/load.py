@@ -72,10 +72,11 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     for start, problem in _LOOKALIKES.items():
         if data.startswith(start):
             raise InputError(f"{name} {problem}.")
+    model = onnx.ModelProto()
     try:
-        model = onnx.ModelProto.FromString(data)
+        model.ParseFromString(data)
     except DecodeError:
-        model = onnx.ModelProto()
+        model.Clear()
     if not (model.graph.output and model.opset_import):
         problem = "is cut short or is not an ONNX model" if data else "is empty"
         raise InputError(f"{name} {problem}: download or export it again.")

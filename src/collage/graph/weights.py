@@ -48,7 +48,9 @@ class WeightFile:
 
 def detached(tensor: TensorProto) -> TensorProto:
     """A copy that lets go of memory: protobuf frees cleared fields only with their message."""
-    return TensorProto.FromString(tensor.SerializeToString())
+    copy = TensorProto()
+    copy.ParseFromString(tensor.SerializeToString())
+    return copy
 
 
 def external_bytes(tensor: TensorProto, folder: Path) -> Bytes:

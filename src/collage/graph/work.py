@@ -69,5 +69,7 @@ def operations(node: Node) -> int:
     if node.op in _PRODUCTS.split():
         return 2 * made * first.shape[-2 if node.attributes.get("transA") else -1]
     if node.op in ("GRU", "LSTM", "RNN"):
-        return 2 * made * weight.shape[1] * (1 + weight.shape[2] // node.attributes["hidden_size"])
+        hidden = node.input(2)
+        width = hidden.shape[-1] if hidden and hidden.shape else 1
+        return 2 * made * weight.shape[1] * (1 + weight.shape[2] // width)
     return made

@@ -34,7 +34,7 @@ from collage.plan.target import HOST, Target
 from collage.runtime.ort import Feeds
 from collage.search.offers import Offers
 from collage.search.pins import pinned_nodes
-from collage.search.search import Placement, Search
+from collage.search.search import Placement, Search, Verify
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,9 @@ def _search(
     if cache_key := getattr(estimator, "cache_key", None):
         estimator = CachedEstimator(estimator, lab.cache, lambda b: (cache_key, lab.context(b)))
     runs_regions = to_confirm or name == "measure"
-    verify = RegionCheck(graph, samples, lab, options.tolerance) if runs_regions else lambda _: {}
+    verify: Verify = (
+        RegionCheck(graph, samples, lab, options.tolerance) if runs_regions else lambda _: {}
+    )
     search = Search(offers, estimator, verify, prune=options.prune)
     if options.strategy == "greedy":
         placements = [search.greedy()]

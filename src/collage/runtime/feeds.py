@@ -1,6 +1,6 @@
 """Checks that feeds fit a bundle, so that no engine or kernel sees ones that do not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ def check_shape(argument: Argument, shape: Sequence[int]) -> None:
 
 def checked(feeds: Feeds, manifest: Manifest) -> Feeds:
     """The feeds with lists made arrays, as ONNX Runtime takes them too."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"The feeds are a {type(feeds).__name__}: pass a dict by input name.")
     check_names(feeds, manifest.inputs, manifest.overridable)
     arrays: dict[str, Any] = dict(feeds)
     tensors = [

@@ -32,7 +32,7 @@ def load(path: Path, threads: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
         except queue.Empty:
             request = compiled.create_infer_request()
         # NumPy has two types for int64, and OpenVINO refuses the one that the host returns.
-        arrays = [np.require(array, requirements="CAW").view(array.dtype.str) for array in inputs]
+        arrays = [np.require(x, requirements=("C", "A", "W")).view(x.dtype.str) for x in inputs]
         request.infer(arrays, share_inputs=True, share_outputs=True)
         outputs = [tensor.data.copy() for tensor in request.output_tensors]
         idle.put(request)

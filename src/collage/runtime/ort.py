@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
 
 Feeds = Mapping[str, Any]
-HostSession = onnxruntime.InferenceSession
+HostSession: TypeAlias = onnxruntime.InferenceSession
 
 VERSION: str = onnxruntime.__version__
 

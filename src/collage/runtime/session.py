@@ -24,6 +24,7 @@ class Session:
         self._source_lock = threading.Lock()
         is_one_session = len(manifest.steps) == 1 and manifest.steps[0].loader is None
         self._host_checks = is_one_session and manifest.frozen is None
+        self._is_plain = not compiled or manifest.steps[0].file == manifest.source
         if compiled:
             steps = manifest.steps
             manifest.verify(folder, {name for step in steps for name in (step.file, step.library)})
@@ -44,6 +45,8 @@ class Session:
             outputs = self._run(feeds)
         except Exception:
             feeds = checked(input_feed, self._manifest)
+            if self._is_plain:
+                raise
             # A kernel declines what it is not exact for, and an engine may refuse what the host
             # accepts. The host has the last word, and its error is the one that callers know.
             outputs = self._plain_host()(feeds)

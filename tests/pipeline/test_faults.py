@@ -1,0 +1,115 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import collage
+from collage.cost.measured import MeasuredEstimator
+from tests.nets import Net, noise
+from tests.pipeline import faulty
+
+X = noise(256, 256)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    faulty.install(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("HUNG_WORKER", str(tmp_path / "hung"))
+    net = Net()
+    onnx.save(net.model(net.Neg(net.Tanh(net.input("x", X, [None, 256])))), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"
+
+
+def optimize(model, fault, **options):
+    cache = model.parent / "cache"
+    return collage.optimize(
+        model, inputs={"x": X}, backends=[fault], threads=1, cache=cache, **options
+    )
+
+
+def assert_on_host(result, folder):
+    assert {region.backend for region in result.plan.regions} == {"ort"}
+    result.save(folder / "bundle")
+    [y] = collage.load(folder / "bundle").run(None, {"x": X})
+    np.testing.assert_allclose(y, -np.tanh(X), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("crash", "crashed"), ("hang", "not finish"), ("starve", "MemoryError")]
+)
+def test_a_failing_candidate_is_invalid_and_is_not_tried_again(fault, reason, model, monkeypatch):
+    if fault == "hang":
+        monkeypatch.setattr(MeasuredEstimator, "_patience", lambda _: 2)
+    first = optimize(model, fault)
+    assert_on_host(first, model.parent)
+    assert "No mix won beyond the noise: the bundle is ort alone." in first.notes
+    again = collage.partition(
+        model, inputs={"x": X}, backends=[fault], threads=1, cache=model.parent / "cache"
+    )
+    assert (first.plan.search.measured, again.search.measured) == (1, 0)
+    assert [reason in plan.refused[0].reason for plan in (first.plan, again)] == [True, True]
+
+
+def test_a_wrong_region_is_named_and_no_pin_forces_it(model):
+    result = optimize(model, "wrong", strategy="greedy", estimator="mock", budget=1)
+    assert_on_host(result, model.parent)
+    [refusal] = result.plan.refused
+    assert refusal.nodes == ("tanh0",) and "by 2.0e-02 of its peak" in refusal.reason
+    with pytest.raises(collage.InputError, match="differs from ONNX Runtime"):
+        optimize(model, "wrong", pin={"Tanh": "wrong"}, estimator="mock")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("late", "crashed"), ("stuck", "not tuned on")])
+def test_a_plan_that_fails_only_when_it_is_confirmed_is_dropped(fault, reason, model):
+    result = optimize(model, fault, strategy="greedy", estimator="mock", budget=1)
+    assert_on_host(result, model.parent)
+    assert any("was dropped" in note and reason in note for note in result.notes)
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def has_ended(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_worker_and_no_bundle(stop, model):
+    folder, hung = model.parent, model.parent / "hung"
+    (folder / "tmp").mkdir()
+    # A shell's background jobs inherit an ignored Ctrl-C.
+    script = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from collage.cli.main import main; sys.exit(main())"
+    )
+    options = ["--backends=hang", "--strategy=greedy", "--estimator=mock"]
+    with subprocess.Popen(
+        [sys.executable, "-c", script, "optimize", model, "-o", folder / "bundle", *options],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(folder / "tmp")},
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as run:
+        started = wait_until(lambda: hung.exists() and hung.read_text())
+        run.send_signal(stop)
+        printed = run.communicate()[1]
+    assert started and wait_until(lambda: has_ended(int(hung.read_text())))
+    assert not list(folder.glob("*bundle*"))
+    if stop != signal.SIGKILL:
+        assert run.returncode == 1 and "Interrupted" in printed and "Traceback" not in printed
+        assert not list((folder / "tmp").iterdir())

@@ -1,0 +1,60 @@
+"""ONNX's own node tests, greedily on each backend: whatever the plain host passes, a bundle does.
+
+A seeded sample runs by default; COLLAGE_NODE_TESTS=all runs every one.
+"""
+
+import os
+import random
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import collage
+from collage.confirm.accuracy import worst_error
+from tests.nets import on_host
+
+SAMPLE = 6
+
+
+@cache
+def shuffled_cases():
+    with warnings.catch_warnings(action="ignore"):
+        cases = sorted(collect_testcases(), key=lambda case: case.name)
+    return random.Random(0).sample(cases, len(cases))
+
+
+def passed_by_host(cases):
+    for case in cases:
+        inputs, expected = case.data_sets[0]
+        feeds = {
+            value.name: np.asarray(given) if isinstance(given, np.generic) else given
+            for value, given in zip(case.model.graph.input, inputs, strict=False)
+        }
+        try:
+            outputs = on_host(case.model, feeds)
+        except Exception:
+            continue
+        if worst_error(outputs, expected) <= case.rtol:
+            yield case, feeds
+
+
+def pytest_generate_tests(metafunc):
+    is_full = os.environ.get("COLLAGE_NODE_TESTS") == "all"
+    metafunc.parametrize("number", range(len(passing()) if is_full else SAMPLE))
+
+
+@cache
+def passing(count=None):
+    return list(passed_by_host(shuffled_cases()[:count]))
+
+
+@pytest.mark.parametrize("backend", ["tvm", "openvino"])
+def test_node(number, backend, tmp_path):
+    case, feeds = passing(10 * SAMPLE if number < SAMPLE else None)[number]
+    options = {"strategy": "greedy", "estimator": "mock", "budget": 1, "threads": 1}
+    collage.optimize(case.model, inputs=[feeds], backends=[backend], **options).save(tmp_path)
+    outputs = collage.load(tmp_path).run(None, feeds)
+    assert worst_error(outputs, case.data_sets[0][1]) <= case.rtol, case.name

@@ -1,0 +1,128 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import collage
+from collage import InputError
+from collage.confirm.accuracy import worst_error
+from collage.runtime.session import Session
+from tests.bundles import IMAGE, PINS, built, convolutions, saved
+from tests.nets import Net, noise, on_host
+
+FEEDS = {"image": IMAGE}
+
+
+def is_right(outputs, feeds=FEEDS):
+    return worst_error(outputs, on_host(convolutions(), feeds)) < 1e-4
+
+
+def test_several_bundles_serve_many_threads_without_falling_back(tmp_path, monkeypatch):
+    monkeypatch.delattr(Session, "_plain_host")
+    assert [region.backend for region in built("mixed").plan.regions] == ["tvm", "ort", "openvino"]
+    sessions = [collage.load(saved(kind, tmp_path)) for kind in PINS]
+    samples = [{"image": noise(1 + n % 2, 32, 9 + n, 20 - n)} for n in range(4)]
+    expected = [on_host(convolutions(), feeds) for feeds in samples]
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(lambda n: sessions[n % 3].run(None, samples[n % 4]), range(240)))
+    assert max(worst_error(outputs, expected[n % 4]) for n, outputs in enumerate(results)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", PINS)
+def test_wrong_feeds_raise_and_the_session_goes_on(kind, tmp_path):
+    session = collage.load(saved(kind, tmp_path))
+    for feeds, message in [
+        ({}, "'image' is missing"),
+        (FEEDS | {"imag": IMAGE}, "no input 'imag'"),
+        ({"image": IMAGE.astype(np.float64)}, "is float64"),
+        ({"image": IMAGE[:, :16]}, "shape 1x16x28x28"),
+        ({"image": IMAGE[0]}, "shape 32x28x28"),
+        ({"image": None}, "is object"),
+        ([IMAGE], "pass a dict"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            session.run(None, feeds)
+    with pytest.raises(InputError, match="Did you mean 'head'"):
+        session.run(["heads"], FEEDS)
+    for image in (IMAGE.tolist(), np.asfortranarray(IMAGE)):
+        assert is_right(session.run(["second relu", "head"], {"image": image})[::-1])
+
+
+def test_a_declined_call_runs_on_the_host(tmp_path):
+    feeds = {"image": IMAGE.copy()}
+    feeds["image"][0, 0, 5, 5] = np.inf
+    outputs = collage.load(saved("kernel", tmp_path)).run(None, feeds)
+    np.testing.assert_equal(outputs, on_host(convolutions(), feeds))
+
+
+@pytest.mark.parametrize("pattern", ["*.so", "step0.onnx", "*.kernels", "*.openvino"])
+def test_a_changed_cut_or_missing_file_is_named(pattern, tmp_path):
+    [file] = saved("mixed", tmp_path).glob(pattern)
+    data = file.read_bytes()
+    for damaged in (data[:-1] + bytes([data[-1] ^ 1]), data[:100]):
+        file.write_bytes(damaged)
+        with pytest.raises(InputError, match=f"{file.name} is cut short or changed"):
+            collage.load(file.parent)
+    file.unlink()
+    with pytest.raises(InputError, match=f"{file.name} is missing"):
+        collage.load(file.parent)
+
+
+def test_what_is_no_bundle_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a bundle"):
+        collage.load(tmp_path)
+    for text, message in [("{", "is damaged"), ('{"collage_bundle": 99}', "upgrade Collage")]:
+        (tmp_path / "manifest.json").write_text(text)
+        with pytest.raises(InputError, match=message):
+            collage.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"isa": "future"}, {"versions": {"onnxruntime": "0.1"}}, {"versions": {"openvino": "0.1"}}],
+)
+def test_on_another_machine_the_model_runs_on_the_plain_host(change, tmp_path):
+    bundle = saved("mixed", tmp_path)
+    manifest = bundle / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    next(bundle.glob("*.so")).unlink()
+    with pytest.warns(RuntimeWarning, match="plain ONNX Runtime"):
+        assert is_right(collage.load(bundle).run(None, FEEDS))
+    with pytest.raises(InputError, match="does not fit this machine"):
+        collage.load(bundle, strict=True)
+
+
+def test_serving_imports_no_compiler(tmp_path):
+    script = (
+        "import sys, collage, numpy; image = numpy.ones((1, 32, 8, 8), 'f');"
+        "collage.load(sys.argv[1]).run(None, {'image': image}); print(*sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, saved("kernel", tmp_path)])
+    modules = set(printed.decode().split())
+    assert "onnxruntime" in modules
+    assert not modules & {"tvm", "tvm_ffi", "onnx", "onnx_ir", "openvino", "rich"}
+
+
+def test_a_kernel_bundle_runs_in_stock_onnx_runtime(tmp_path):
+    bundle = saved("kernel", tmp_path)
+    [library] = bundle.glob("*.so")
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    assert is_right(onnxruntime.InferenceSession(bundle / "model.onnx", options).run(None, FEEDS))
+
+
+def test_a_frozen_bundle_serves_only_its_samples_shapes(tmp_path):
+    net = Net()
+    model = net.model(net.Neg(net.input("x", noise(2, 3), ["a", "b"])))
+    samples = [{"x": noise(2, 3)}, {"x": noise(4, 5)}]
+    result = collage.optimize(model, inputs=samples, freeze=True, backends="ort", budget=1)
+    result.save(tmp_path)
+    session = collage.load(tmp_path)
+    for feeds in samples:
+        np.testing.assert_equal(session.run(None, feeds), [-feeds["x"]])
+    with pytest.raises(InputError, match="frozen to x=2x3 or x=4x5, but got x=2x5"):
+        session.run(None, {"x": noise(2, 5)})
