@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import collage  # noqa: F401  (turns the engines' telemetry off before a test imports them)
 
@@ -9,6 +9,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=25,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking would compile hundreds of kernels.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -25,9 +25,13 @@ def _families() -> Mapping[str, Family]:
         raise InputError("The tvm backend needs TVM to offer kernels: pip install apache-tvm.")
     from collage.kernels import attention, chain
     from collage.kernels.conv import family as conv
+    from collage.kernels.conv import quantized
     from collage.kernels.product import family as product
 
-    return {module.FAMILY.label: module.FAMILY for module in (attention, product, conv, chain)}
+    return {
+        module.FAMILY.label: module.FAMILY
+        for module in (attention, product, conv, quantized, chain)
+    }
 
 
 class Tvm(KernelBackend):

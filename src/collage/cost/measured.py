@@ -2,9 +2,10 @@
 
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from collage.files import digest
 from collage.graph.extract import whole_model
 from collage.graph.graph import Graph
 from collage.graph.host import host_session
+from collage.graph.region import Region
+from collage.graph.work import operations
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.target import HOST
@@ -34,6 +37,10 @@ Instances = list[Candidate]  # with one key
 # measured, and an engine's region.
 _KERNEL_SHARES = (0.001, 0.005, 0.012)
 _ENGINE_SHARE = 0.1
+_MOST_INSTANCES = 4  # of one kernel in a trial
+_STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
+_TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
+_HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
 _OUT_OF_BUDGET = Unknown("the budget ran out before it was measured")
 
 
@@ -43,6 +50,8 @@ class MeasuredEstimator:
     def __init__(self, graph: Graph, samples: Sequence[Feeds], lab: Lab) -> None:
         self._graph, self._samples, self._lab = graph, samples, lab
         self._longest_trial = 0.0
+        self._ranks: dict[str, int] = {}  # of a variant among its region's
+        self._ratios: dict[Candidate, float] = {}  # of a measured time to the host's
         self._started = time.monotonic()
 
     @cached_property
@@ -79,47 +88,91 @@ class MeasuredEstimator:
                 yield candidate, Seconds(self._on_host(candidate))
             else:
                 by_key[candidate.key].append(candidate)
-        kernels, engines = [], []
+        kernels: list[Instances] = []
+        engines: list[Instances] = []
         for instances in sorted(by_key.values(), key=self._share, reverse=True):
-            backend = self._lab.backends[instances[0].backend]
-            is_engine = isinstance(backend, EngineBackend)
-            rank = 0 if is_engine else self._rank(instances[0])
-            least = _ENGINE_SHARE if is_engine else _KERNEL_SHARES[min(rank, 2)]
-            if self._share(instances[:1] if is_engine else instances) < least:
-                yield from _all(
-                    instances, Unknown("it takes too little time to be worth measuring")
-                )
-            elif is_engine:
-                engines.append(instances)
+            is_engine = isinstance(self._lab.backends[instances[0].backend], EngineBackend)
+            (engines if is_engine else kernels).append(instances)
+        # An engine's largest region comes first: it may be the whole model, and the best choice.
+        largest = {instances[0].backend: instances for instances in reversed(engines)}.values()
+        others = [instances for instances in engines if instances not in largest]
+        for candidate, cost in chain(
+            self._time_engines(largest),
+            self._time_kernels(sorted(kernels, key=lambda instances: self._rank(instances[0]))),
+            self._time_engines(others),
+        ):
+            if isinstance(cost, Seconds):
+                self._ratios[candidate] = cost.value / max(self._on_host(candidate), 1e-9)
+            yield candidate, cost
+
+    def _time_engines(self, pending: Iterable[Instances]) -> Priced:
+        for instances in pending:
+            if self._share(instances[:1]) < _ENGINE_SHARE:
+                yield from _all(instances, _TOO_SMALL)
+            elif self._is_outrun(instances[0]):
+                yield from _all(instances, _HOPELESS)
             else:
-                kernels.append((rank, instances))
-        # The budget goes where the time is: kernels, then engines from the largest region down.
-        yield from self._time_kernels(
-            [instances for _, instances in sorted(kernels, key=lambda k: k[0])]
-        )
-        for instances in engines:
-            cost = self._time_engine(instances[0]) if self._has_time() else _OUT_OF_BUDGET
-            yield from _all(instances, cost)
+                cost = self._time_engine(instances[0]) if self._has_time() else _OUT_OF_BUDGET
+                yield from _all(instances, cost)
+
+    def _is_outrun(self, stretch: Candidate) -> bool:
+        """Whether others run these nodes well faster than the engine ran its larger regions."""
+        rates = [ratio for c, ratio in self._ratios.items() if c.backend == stretch.backend]
+        best = dict.fromkeys(stretch.region.indices, 1.0)
+        for candidate, ratio in self._ratios.items():
+            if candidate.backend != stretch.backend:
+                best |= {i: min(best[i], ratio) for i in candidate.region.indices if i in best}
+        known = sum(ratio * self._host_seconds[index] for index, ratio in best.items())
+        return bool(rates) and known * _STRETCH_LUCK < min(rates) * self._on_host(stretch)
+
+    def _skipped(self, instances: Instances, enclosing: Mapping[int, int]) -> Unknown | None:
+        """The budget goes where the time is, and where a kernel has a chance."""
+        first = instances[0]
+        rank, region = self._rank(first), first.region
+        if self._share(instances) < _KERNEL_SHARES[min(rank, 2)]:
+            return _TOO_SMALL
+        tried = [ratio for c, ratio in self._ratios.items() if c.region == region]
+        is_part = enclosing[_heaviest(region)] > len(region)
+        if rank and is_part:
+            return Unknown("a larger region with the same work is tuned instead", settled=True)
+        return _HOPELESS if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2) else None
 
     def _rank(self, candidate: Candidate) -> int:
-        backend = self._lab.backends[candidate.backend]
-        return list(backend.variants(Offer(candidate.region, candidate.label))).index(
-            candidate.variant
-        )
+        if candidate.key not in self._ranks:
+            backend = self._lab.backends[candidate.backend]
+            variants = backend.variants(Offer(candidate.region, candidate.label))
+            self._ranks[candidate.key] = list(variants).index(candidate.variant)
+        return self._ranks[candidate.key]
 
     def _time_kernels(self, pending: list[Instances]) -> Priced:
-        """Each trial swaps in all instances of as many kernels as do not overlap."""
+        """Each trial swaps in all that fit: a repeated layer tries several variants at once."""
+        enclosing: dict[int, int] = defaultdict(int)  # the size of each node's largest region
+        for region in (candidate.region for instances in pending for candidate in instances):
+            enclosing[_heaviest(region)] = max(enclosing[_heaviest(region)], len(region))
         while pending and self._has_time():
+            skipped = [self._skipped(instances, enclosing) for instances in pending]
+            for instances, cost in zip(pending, skipped, strict=True):
+                yield from _all(instances, cost) if cost else ()
+            pending = [each for each, cost in zip(pending, skipped, strict=True) if not cost]
+            rivals = Counter(_heaviest(c.region) for instances in pending for c in instances)
             taken: set[int] = set()
             trial, later = [], []
             for instances in pending:
-                free = []
-                for candidate in instances:
-                    if taken.isdisjoint(candidate.region.indices):
-                        free.append(candidate)
+                quota = len(instances) // rivals[_heaviest(instances[0].region)]
+                placed: Instances = []
+                for candidate in reversed(instances):
+                    if len(placed) < min(max(quota, 1), _MOST_INSTANCES) and taken.isdisjoint(
+                        candidate.region.indices
+                    ):
+                        placed.append(candidate)
                         taken.update(candidate.region.indices)
-                trial.append((instances, free)) if free else later.append(instances)
-            self._lab.progress(f"Measuring {len(trial)} kernels, with {len(later)} to follow")
+                if placed:
+                    trial.append((instances, placed))
+                else:
+                    later.append(instances)
+            if not trial:
+                return
+            self._lab.progress(f"Measuring kernels: {len(trial)} now, {len(later)} waiting")
             yield from self._trial(trial)
             pending = later
         for instances in pending:
@@ -169,6 +222,10 @@ class MeasuredEstimator:
     def _patience(self) -> float:
         """After this long a trial counts as hung."""
         return max(self._lab.seconds_left / 3, 10 + 5 * self._longest_trial + 30 * self._total)
+
+
+def _heaviest(region: Region) -> int:
+    return max(region.nodes, key=operations).index
 
 
 def _all(instances: Instances, cost: Cost) -> Priced:

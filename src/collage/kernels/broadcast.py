@@ -10,7 +10,7 @@ from tvm import tirx
 
 from collage.graph.graph import Node, Value
 from collage.kernels.builder import Builder, Expr, Pointer, any_of, choose, dot, equal
-from collage.kernels.family import need, shape_of
+from collage.kernels.family import Operand, need, shape_of
 from collage.kernels.program import Program
 from collage.kernels.translate import Translation
 from collage.kernels.vector import splat
@@ -39,17 +39,22 @@ class Access:
         return b.let(splat(b, value))
 
 
-def padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
-
-
-def accesses(translation: Translation, rank: int, axis: int) -> tuple[Access, ...]:
-    """For a result of this rank, whose vectors follow `axis`."""
+def accesses(translation: Translation, result: Shape, axis: int) -> tuple[Access, ...]:
+    """For a result of this shape, whose vectors follow `axis`."""
+    rank = len(result)
     need(all(len(shapes[0]) <= rank for shapes in translation.shapes), "an operand adds axes")
+
+    def varies(operand: Operand, shapes: Sequence[Shape]) -> bool:
+        if result[axis] == 1 and isinstance(operand, Value):
+            # The samples cannot tell. An open size most likely grows with the result's.
+            dims = operand.dims or (None,) * len(shapes[0])
+            return ((1,) * (rank - len(dims)) + dims)[axis] != 1
+        return any(((1,) * (rank - len(shape)) + shape)[axis] != 1 for shape in shapes)
+
     return tuple(
         Access(
             len(shapes[0]),
-            rank > 0 and any(padded(shape, rank)[axis] != 1 for shape in shapes),
+            rank > 0 and varies(operand, shapes),
             isinstance(operand, Value) and operand.dtype == np.bool_,
         )
         for operand, shapes in zip(translation.operands, translation.shapes, strict=True)
@@ -125,7 +130,7 @@ def epilogue_of(
     need(result.observed == given.observed, "what follows it changes its shape")
     program = translation.program(result)
     need(not program.reductions, "what follows it is not element-wise")
-    operands = accesses(translation, len(shape_of(given)), 1 if blocked else -1)
+    operands = accesses(translation, shape_of(given), 1 if blocked else -1)
     return Epilogue(program, operands, blocked)
 
 

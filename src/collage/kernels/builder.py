@@ -61,6 +61,10 @@ def any_of(*conditions: Expr) -> Expr:
     return reduce(tirx.Or, conditions)
 
 
+def negated(condition: Expr) -> Expr:
+    return tirx.Not(condition)
+
+
 def choose(condition: Expr, yes: Expr, no: Expr) -> Expr:
     return tirx.Select(condition, index(yes), index(no))
 
@@ -83,7 +87,10 @@ class Pointer:
 
     def held(self) -> Pointer:
         """The same address, worked out once."""
-        return replace(self, offset=self.builder.let(self.offset))
+        return self.at(0)
+
+    def at(self, elements: Expr) -> Pointer:
+        return replace(self, offset=self.builder.let(self.offset + elements))
 
     def __getitem__(self, position: Expr) -> Expr:
         return self.builder.let(tirx.BufferLoad(self.buffer, [index(self.offset + position)]))
@@ -164,6 +171,11 @@ class Builder:
 
     def variable(self, initial: Expr) -> Variable:
         return Variable(self, initial)
+
+    def stack_array(self, dtype: str, size: int) -> Pointer:
+        buffer = tirx.decl_buffer((size,), dtype, scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        return Pointer(self, buffer, dtype)
 
     def any_lane(self, condition: Expr) -> Expr:
         return self.intrinsic("vector.reduce.or", "bool", condition)

@@ -160,7 +160,7 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     need(max(ranks, default=-1) == len(shape), "a constant decides its output's rank")
     wide_axes = [axis for axis, size in enumerate(shape) if size != 1]
     axis = wide_axes[-1] if wide_axes and not program.reductions else -1
-    operands = accesses(translation, len(shape), axis)
+    operands = accesses(translation, shape, axis)
     need(not program.reductions or _spans_rows(program, operands), "it ends in a reduction")
     return Call(Chain(program, operands, len(shape)), translation.operands)
 

@@ -37,6 +37,7 @@ class Call:
     # The operands that it takes in the host's blocked layout, and whether it gives that layout.
     blocked_operands: frozenset[int] = frozenset()
     blocked_output: bool = False
+    channels_last: bool = False  # of the first operand and the output, which are then uint8
 
     def __post_init__(self) -> None:
         need(len(self.operands) <= MAX_INPUTS, f"it reads over {MAX_INPUTS} tensors")

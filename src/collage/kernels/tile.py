@@ -2,19 +2,14 @@
 
 A tile is a few rows by a few vectors of sums. Each step along the depth broadcasts one number
 of each row, and multiplies it into one row of a packed panel.
-
-A step may also take two depths with one multiplication (Winograd, 1968):
-(a0 + w1)(a1 + w0) = a0 w0 + a1 w1 + a0 a1 + w0 w1. The caller subtracts the last two terms,
-each of which belongs to a row or a column alone. That pays on CPUs with adders beside their
-multipliers, which plain steps leave idle.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from collage.kernels.builder import Builder, Expr, Pointer, choose, divide_up, equal, least
+from collage.kernels.builder import Builder, Expr, Pointer, choose, divide_up, equal, least, negated
 from collage.kernels.family import round_up
-from collage.kernels.vector import fma, splat
+from collage.kernels.vector import add_words, fma, paired_fma, splat
 from collage.plan.machine import Isa
 
 LINE = 16  # floats in a cache line
@@ -35,7 +30,8 @@ class Tile:
     rows: int
     vectors: int
     steps: int  # depths in one turn of the loop
-    paired: tuple[int, ...] = ()  # the steps that also take the next depth
+    # On integers each word holds two depths of 16 bits, and a sum is one of 32 bits.
+    integers: bool = False
 
     def multiply(
         self,
@@ -52,37 +48,33 @@ class Tile:
 
         `left(row, turn)` is where a row's numbers for one turn lie.
         """
+        multiply_add, add = (paired_fma, add_words) if self.integers else (fma, _add)
         lanes, width = b.lanes, self.vectors * b.lanes
         cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
         totals = {cell: b.variable(splat(b, 0.0)) for cell in cells}
         with b.loop(turns) as turn:
             prefetch(turn)
             values = {cell: totals[cell].get() for cell in cells}
-            for step in (s for s in range(self.steps) if s - 1 not in self.paired):
-                depths = range(step, step + 1 + (step in self.paired))
-                weights = [
-                    [
-                        (panel + (turn * self.steps + depth) * width + vector * lanes).load()
-                        for depth in depths
-                    ]
-                    for vector in range(self.vectors)
-                ]
+            for step in range(self.steps):
+                line = panel + (turn * self.steps + step) * width
+                weights = [(line + vector * lanes).load() for vector in range(self.vectors)]
                 for row in range(self.rows):
-                    a = [b.let(splat(b, left(row, turn)[depth])) for depth in depths]
-                    for vector, w in enumerate(weights):
-                        factors = (a[0] + w[1], a[1] + w[0]) if a[1:] else (a[0], w[0])
-                        values[row, vector] = fma(b, *factors, values[row, vector])
+                    number = b.let(splat(b, left(row, turn)[step]))
+                    for vector, weight in enumerate(weights):
+                        values[row, vector] = multiply_add(b, number, weight, values[row, vector])
             for cell in cells:
                 totals[cell].set(values[cell])
         places = {(row, vector): sums(row) + vector * lanes for row, vector in cells}
         if is_first is not None:
-            with b.when(is_first):
-                pass
-            with b.otherwise():
+            with b.when(negated(is_first)):
                 for cell in cells:
-                    totals[cell].set(totals[cell].get() + places[cell].load())
+                    totals[cell].set(add(b, totals[cell].get(), places[cell].load()))
         for cell in cells:
             places[cell].store(totals[cell].get())
+
+
+def _add(b: Builder, x: Expr, y: Expr) -> Expr:
+    return x + y
 
 
 def for_row_groups(

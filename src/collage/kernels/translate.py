@@ -230,7 +230,10 @@ def _softmax(t: Translation, node: Node) -> Slot:
 
 _ELEMENTWISE: dict[str, _Rule] = {
     **{op: _folding(op.lower()) for op in ("Add", "Sub", "Mul", "Max", "Min")},
-    **{op: _plain(op.lower()) for op in ["Abs", "Sqrt", "Floor", "Ceil", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos"]},
+    **{
+        op: _plain(op.lower())
+        for op in ["Abs", "Sqrt", "Floor", "Ceil", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos"]
+    },
     "Sum": _folding("add"),
     "Div": _div,
     "Pow": _pow,

@@ -1,6 +1,6 @@
 """Arithmetic and shuffles on vectors of floats. A Python number stands for a vector of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tvm import tirx
 
@@ -16,6 +16,18 @@ def splat(b: Builder, value: Expr) -> Expr:
 def fma(b: Builder, x: Expr, y: Expr, z: Expr) -> Expr:
     """x * y + z, fused where the target can."""
     return b.intrinsic("fmuladd", f"float32x{b.lanes}", splat(b, x), splat(b, y), splat(b, z))
+
+
+def weighted(b: Builder, weights: Iterable[float], values: Sequence[Expr]) -> Expr:
+    """A sum of multiples of vectors, without work for weights of 0 and 1."""
+    terms = [(float(w), value) for w, value in zip(weights, values, strict=True) if abs(w) > 1e-12]
+    terms.sort(key=lambda term: term[0] != 1)
+    weight, result = terms[0]
+    if weight != 1:
+        result = b.let(result * splat(b, weight))
+    for weight, value in terms[1:]:
+        result = b.let(result + value) if weight == 1 else fma(b, value, weight, result)
+    return result
 
 
 def unary(b: Builder, intrinsic: str, x: Expr) -> Expr:
@@ -45,6 +57,27 @@ def bits_of(b: Builder, x: Expr) -> Expr:
 
 def from_bits(b: Builder, bits: Expr) -> Expr:
     return b.let(tirx.reinterpret(f"float32x{b.lanes}", bits))
+
+
+def shorts_of(b: Builder, x: Expr) -> Expr:
+    return tirx.reinterpret(f"int16x{2 * b.lanes}", x)
+
+
+def add_words(b: Builder, x: Expr, y: Expr) -> Expr:
+    """Integers travel through scratch memory as the bits of floats."""
+    return from_bits(b, bits_of(b, x) + bits_of(b, y))
+
+
+def paired_fma(b: Builder, x: Expr, y: Expr, z: Expr) -> Expr:
+    """Each word of z, plus the products of that word's two 16-bit halves in x and y."""
+    if b.isa.name == "avx2":  # LLVM finds the instruction in the plain form only now and then.
+        pairs = b.intrinsic("x86.avx2.pmadd.wd", "int32x8", shorts_of(b, x), shorts_of(b, y))
+    else:
+        wide = [tirx.Cast(f"int32x{2 * b.lanes}", shorts_of(b, v)) for v in (x, y)]
+        products = b.let(wide[0] * wide[1])
+        even, odd = (shuffle(b, [products], range(half, 2 * b.lanes, 2)) for half in (0, 1))
+        pairs = even + odd
+    return from_bits(b, pairs + bits_of(b, z))
 
 
 def shuffle(b: Builder, vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:

@@ -8,6 +8,7 @@ makes that many interleaved tiles.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from collage.graph.graph import Node
 from collage.kernels.builder import Expr, divide, divide_up
 from collage.kernels.conv.winograd import Winograd
-from collage.kernels.family import need, shape_of
+from collage.kernels.family import need
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,8 @@ class Window:
         return -(-self.taps // self.stride)
 
 
-def windows_of(node: Node) -> list[Window]:
+def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
     attributes, data = node.attributes, node.inputs[0]
-    kernel = shape_of(node.input(1))[2:]
     rank, transposed = len(kernel), node.op == "ConvTranspose"
     auto_pad = attributes.get("auto_pad", "NOTSET")
     proven = data.dims[2:] if data and data.dims else (None,) * rank

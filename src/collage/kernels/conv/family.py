@@ -27,7 +27,9 @@ def _problem(node: Node) -> Problem:
     sizes = (shape[1], shape[0] // groups)
     channels, filters = sizes[::-1] if node.op == "ConvTranspose" else sizes
     need(groups == 1 or channels > 1, "it is depthwise")
-    return Problem(tuple(windows_of(node)), groups, channels, filters, shape_of(node.outputs[0]))
+    return Problem(
+        tuple(windows_of(node, shape[2:])), groups, channels, filters, shape_of(node.outputs[0])
+    )
 
 
 def _grouped_weights(node: Node, problem: Problem, merged: int) -> NDArray[Any]:
@@ -88,7 +90,9 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
 
 def _anchor(op: str) -> rules.Rule:
     activations = (rules.op(name) for name in ("LeakyRelu", "Relu"))
-    return rules.pattern(rules.op(op, rules.either(rules.anything, *activations), rules.constant), _starts_well)
+    return rules.pattern(
+        rules.op(op, rules.either(rules.anything, *activations), rules.constant), _starts_well
+    )
 
 
 def _starts_well(region: Region) -> bool:

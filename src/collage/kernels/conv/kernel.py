@@ -8,7 +8,7 @@ Vectors follow the channels. Tensors are in the host's blocked layout, or plain 
 the way through a small stage. The knobs are in `tuning.py`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -46,11 +46,11 @@ class Convolution:
     epilogue: Epilogue
 
     def emit(self, b: Builder) -> None:
-        _Emitter(self, b).emit()
+        Emitter(self, b).emit()
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     """Neighbouring units along the last axis."""
 
     image: Expr
@@ -59,11 +59,13 @@ class _Run:
     tile: Expr  # the first one's number within the block
 
 
-class _Emitter:
+class Emitter:
+    integers = False
+
     def __init__(self, kernel: Convolution, b: Builder) -> None:
         self.kernel, self.layout, self.b = kernel, kernel.layout, b
         layout = self.layout
-        self.batch, channels, *self.sizes = b.shape(_INPUT, 2 + len(layout.axes))
+        self.batch, channels, *self.sizes = self._input_shape()
         pairs = list(zip(layout.axes, self.sizes, strict=True))
         self.output_sizes = [b.let(axis.window.output_size(size)) for axis, size in pairs]
         b.require(equal(channels, layout.groups * layout.channels))
@@ -85,7 +87,7 @@ class _Emitter:
             blocks = b.let(choose(blocks > b.threads, even, blocks))
         is_plenty = blocks * layout.groups >= 8 * b.threads
         splits = b.let(choose(is_plenty, 1, layout.chunks))
-        b.launch(self.shape, layout.groups * blocks * splits, sum(layout.scratch_parts))
+        b.launch(self._output_shape(), layout.groups * blocks * splits, sum(layout.scratch_parts))
 
         self.group, block, split = b.split(b.task, [layout.groups, blocks, splits])
         self.first, self.end = (b.let(divide(units * (block + i), blocks)) for i in (0, 1))
@@ -104,8 +106,14 @@ class _Emitter:
         # The transforms turn an infinity into NaN, and overflow sooner than a direct sum.
         b.require(first_lane(b, total(b, self.squares.get())) < 3e38)
 
+    def _input_shape(self) -> list[Expr]:
+        return self.b.shape(_INPUT, 2 + len(self.layout.axes))
+
+    def _output_shape(self) -> list[Expr]:
+        return self.shape
+
     @contextmanager
-    def _runs(self) -> Iterator[_Run]:
+    def _runs(self) -> Iterator[Run]:
         b, layout, length = self.b, self.layout, self.grid[-1]
         with b.loop(b.let(divide(self.first, length)), divide_up(self.end, length)) as line:
             start = b.let(most(self.first, line * length))
@@ -115,14 +123,14 @@ class _Emitter:
                 self._first_output(axis, t) for axis, t in zip(layout.outer, tiles, strict=True)
             ]
             starts.append(b.let((start - line * length) * layout.last.unit))
-            yield _Run(image, starts, units, b.let((start - self.first) * layout.last.interleaved))
+            yield Run(image, starts, units, b.let((start - self.first) * layout.last.interleaved))
 
     def _first_output(self, axis: Axis, tile: Expr) -> Expr:
         return self.b.let(
             divide(tile, axis.interleaved) * axis.unit + remainder(tile, axis.interleaved)
         )
 
-    def _transform_inputs(self, run: _Run) -> None:
+    def _transform_inputs(self, run: Run) -> None:
         b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
         columns = b.let(last.span(run.units))
         with b.loop(-(-layout.sources // lanes)) as vector:
@@ -158,7 +166,7 @@ class _Emitter:
             picked = choose(equal(position, other), number, picked)
         return self.b.let(picked)
 
-    def _input_row(self, run: _Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
+    def _input_row(self, run: Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
         """A source's channel, its row's place within the channel, and whether that is inside."""
         b, layout = self.b, self.layout
         *pieces, channel = b.split(
@@ -175,29 +183,38 @@ class _Emitter:
         channel += (run.image * layout.groups + self.group) * layout.channels
         return b.let(channel), b.let(dot(rows, strides_of(b, self.sizes)[:-1])), b.let(inside)
 
-    def _first_column(self, run: _Run) -> Expr:
+    def _first_column(self, run: Run) -> Expr:
         return self.b.let(run.starts[-1] * self.layout.last.step - self.layout.last.padding)
 
     def _prologue(self, value: Expr) -> Expr:
         return self.kernel.prologue.evaluate(self.b, lambda operand: None, value)
 
+    def _pixel_reader(self, run: Run, channel: Expr, pixel: Expr) -> Callable[[Expr], Expr]:
+        """Reads a vector of channels at each pixel from this one on."""
+        lanes, plane = self.b.lanes, self.b.let(prod(self.sizes))
+        data = self.b.tensor(_INPUT).at(channel * plane + pixel * lanes)
+
+        def read(column: Expr) -> Expr:
+            (data + plane * lanes + column * lanes).prefetch()
+            return self._prologue((data + column * lanes).load())
+
+        return read
+
     def _copy_row(
-        self, run: _Run, source: Expr, position: Expr, row: Pointer, columns: Expr
+        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
     ) -> None:
         b, lanes, first = self.b, self.b.lanes, self._first_column(run)
         channel, place, inside = self._input_row(run, source, position)
-        plane = b.let(prod(self.sizes))
-        data = (b.tensor(_INPUT) + channel * plane + (place + first) * lanes).held()
+        read = self._pixel_reader(run, channel, b.let(place + first))
         low = b.let(least(columns, most(0, 0 - first)))
         high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
         with b.loop(low, high) as column:
-            (data + plane * lanes + column * lanes).prefetch()
-            (row + column * lanes).store(self._prologue((data + column * lanes).load()))
+            (row + column * lanes).store(read(column))
         with b.loop(columns - (high - low)) as blank:
             (row + choose(blank < low, blank, blank + high - low) * lanes).store(splat(b, 0.0))
 
     def _transpose_rows(
-        self, run: _Run, source: Expr, position: Expr, row: Pointer, columns: Expr
+        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
     ) -> None:
         b, layout, lanes, first = self.b, self.layout, self.b.lanes, self._first_column(run)
         plane, width = b.let(prod(self.sizes)), self.sizes[-1]
@@ -296,7 +313,7 @@ class _Emitter:
                 for line in range(0, share, LINE):
                     (fetched + turn * share + line).prefetch()
 
-            Tile(rows, layout.vectors, steps).multiply(
+            Tile(rows, layout.vectors, steps, self.integers).multiply(
                 b,
                 lambda row, turn: left + row * layout.input_row + turn * steps,
                 panel,
@@ -319,7 +336,7 @@ class _Emitter:
             for i, value in enumerate(transform.filters(b, [tap.load() for tap in taps])):
                 (self.panels + i * spread(layout.panel_floats) + vector * b.lanes).store(value)
 
-    def _transform_sums(self, run: _Run, slot: Expr) -> None:
+    def _transform_sums(self, run: Run, slot: Expr) -> None:
         b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
         with b.loop(layout.outer_positions) as position, b.loop(last.phases) as phase:
             plane = self.sums + position * (last.transform.size * layout.sum_plane)
@@ -331,15 +348,15 @@ class _Emitter:
                 source = plane + tile * layout.sum_row
                 sums = [(source + i * layout.sum_plane).load() for i in range(last.transform.size)]
                 values = last.transform.results(b, sums)
-                # Between them, the first and the last result hold every sum.
-                ends = fma(b, values[0], values[0], values[-1] * values[-1])
-                self.squares.set(self.squares.get() + ends)
+                if not self.integers:  # The first and the last result hold every sum.
+                    ends = fma(b, values[0], values[0], values[-1] * values[-1])
+                    self.squares.set(self.squares.get() + ends)
                 target = row + self._first_output(last, tile) * (last.phases * lanes)
                 for i, value in enumerate(values):
                     (target + i * last.interleaved * last.phases * lanes).store(value)
         self._along_outer_axes(b.let(run.units * (last.unit * last.phases)), forward=False)
 
-    def _store(self, run: _Run, slot: Expr) -> None:
+    def _store(self, run: Run, slot: Expr) -> None:
         b, layout, last, lanes = self.b, self.layout, self.layout.last, self.b.lanes
         vector, *phases = b.split(slot, [0, *(axis.phases for axis in layout.outer)])
         start = b.let(run.starts[-1] * last.phases - last.cropped)

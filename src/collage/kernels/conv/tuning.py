@@ -156,4 +156,4 @@ def _cycles(problem: Problem, layout: Layout, threads: int) -> float:
     )
     columns = (units * last.unit * last.phases + 12 * runs) * layout.outer_positions
     outputs = layout.slots * (along_last * last.phases + columns * (1 + per_value(layout.outer)))
-    return max(multiplying, waiting) + 0.25 * min(multiplying, waiting) + inputs + outputs
+    return float(max(multiplying, waiting) + 0.25 * min(multiplying, waiting) + inputs + outputs)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.builder import Builder, Expr
-from collage.kernels.vector import fma, splat
+from collage.kernels.vector import fma, weighted
 
 Matrix = NDArray[np.float64]
 
@@ -32,7 +32,7 @@ class Winograd:
         # Evenly spread on the projective line and drawn a little towards 1, which gave the
         # least rounding error. Few bits keep the coefficients nearly exact.
         angles = (np.arange((self.size - 1) // 2) + 1 - self.size % 2 / 2) * math.pi / self.size
-        positive = np.round(np.tan(angles) ** 0.8 * 16) / 16 if self.size > 3 else [1.0]
+        positive = np.round(np.tan(angles) ** 0.8 * 16) / 16 if self.size > 4 else [1.0]
         pairs = [sign * float(point) for point in positive[: len(angles)] for sign in (1, -1)]
         return pairs + [0.0] * (1 - self.size % 2)
 
@@ -41,7 +41,7 @@ class Winograd:
         return np.vstack([finite, np.eye(terms)[-1]])
 
     @cached_property
-    def _input_matrix(self) -> Matrix:
+    def input_matrix(self) -> Matrix:
         """Row i is the monic polynomial that vanishes at all finite points but the i-th."""
         rows = np.zeros((self.size, self.size))
         for row in range(self.size):
@@ -51,11 +51,15 @@ class Winograd:
 
     @cached_property
     def filter_matrix(self) -> Matrix:
-        scales = np.diag(self._input_matrix @ self._evaluation(self.size).T)
+        scales = np.diag(self.input_matrix @ self._evaluation(self.size).T)
         return self._evaluation(self.taps) / scales[:, None]
 
+    @cached_property
+    def output_matrix(self) -> Matrix:
+        return self._evaluation(self.outputs).T
+
     def inputs(self, b: Builder, values: Sequence[Expr]) -> list[Expr]:
-        return self._at_points(b, self._input_matrix, values)
+        return self._at_points(b, self.input_matrix, values)
 
     def filters(self, b: Builder, values: Sequence[Expr]) -> list[Expr]:
         return self._at_points(b, self.filter_matrix, values)
@@ -68,28 +72,17 @@ class Winograd:
             [b.let(products[2 * i] + products[2 * i + 1]) for i in range(pairs)] + rest,
             [b.let(products[2 * i] - products[2 * i + 1]) for i in range(pairs)] + rest,
         ]
-        matrix = self._evaluation(self.outputs).T
-        return [_weighted(b, row[columns], halves[i % 2]) for i, row in enumerate(matrix)]
+        matrix = self.output_matrix
+        return [weighted(b, row[columns], halves[i % 2]) for i, row in enumerate(matrix)]
 
     def _at_points(self, b: Builder, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
         results = []
         paired = (self.size - 1) // 2 * 2
         for plus, minus in zip(matrix[0:paired:2], matrix[1:paired:2], strict=True):
-            shared = _weighted(b, (plus + minus) / 2, values)
+            shared = weighted(b, (plus + minus) / 2, values)
             opposed = np.where(abs(plus - minus) < 1e-12, 0, (plus - minus) / 2)
             # The last FMAs apply a factor, which saves the half a multiplication.
             factor = float(opposed[np.flatnonzero(opposed)[-1]])
-            half = _weighted(b, opposed / factor, values)
+            half = weighted(b, opposed / factor, values)
             results += [fma(b, half, sign * factor, shared) for sign in (1, -1)]
-        return results + [_weighted(b, row, values) for row in matrix[paired:]]
-
-
-def _weighted(b: Builder, weights: Matrix, values: Sequence[Expr]) -> Expr:
-    terms = [(float(w), value) for w, value in zip(weights, values, strict=True) if abs(w) > 1e-12]
-    terms.sort(key=lambda term: term[0] != 1)
-    weight, result = terms[0]
-    if weight != 1:
-        result = b.let(result * splat(b, weight))
-    for weight, value in terms[1:]:
-        result = b.let(result + value) if weight == 1 else fma(b, value, weight, result)
-    return result
+        return results + [weighted(b, row, values) for row in matrix[paired:]]

@@ -1,6 +1,7 @@
 """Offers MatMul, Gemm and pointwise Conv, with the element-wise nodes behind them."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,13 +22,14 @@ from collage.kernels.family import (
     round_up,
     shape_of,
 )
-from collage.kernels.product.kernel import Depthwise, Product
+from collage.kernels.product.depthwise import Depthwise
+from collage.kernels.product.kernel import Product
 from collage.kernels.tile import Tile, tile_shapes
 from collage.kernels.translate import Translation, is_elementwise
 from collage.plan.target import Target
 
 _OPS = ("MatMul", "Gemm", "Conv")
-_BLOCK_FLOATS = 100_000  # of packed rows, which should stay in the second-level cache
+_BLOCK_FLOATS = 40_000  # of packed rows, which should stay in the second-level cache
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -70,7 +72,8 @@ def _add_gemm_terms(translation: Translation, node: Node) -> None:
 def _depthwise(nodes: Sequence[Node], lanes: int) -> tuple[Depthwise, list[Operand]]:
     node, *activation = nodes
     need(node.op == "Conv" and _is_depthwise(node), "what precedes it is not depthwise")
-    weights, windows = constant_weights(node), tuple(windows_of(node))
+    weights = constant_weights(node)
+    windows = tuple(windows_of(node, shape_of(weights)[2:]))
     need(windows[0].taps * windows[1].taps <= 49, "its depthwise filter is too large")
     translation = Translation(node.outputs[0])
     add_bias(translation, node)
@@ -91,7 +94,8 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
     depth, columns = _matrix(node).shape
     need(len(shape_of(data)) >= 2 and not data.is_constant, "its input is not a matrix")
-    translation, strides = Translation(result), ()
+    translation = Translation(result)
+    strides: tuple[int, ...] = ()
     if blocked:
         fits = fits_blocks(data, depth, target) and fits_blocks(result, columns, target)
         need(fits, "it cannot be blocked")
@@ -102,10 +106,10 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     need(not before or strides == (1, 1), "it is strided")
     depthwise, more = _depthwise(before, lanes) if before else (None, [])
     epilogue = epilogue_of(translation, after, result, only_output(region), blocked=blocked)
-    paired = tuple(range(0, lanes, lanes // knobs["pairs"])) if knobs["pairs"] else ()
-    tile = Tile(knobs["rows"], knobs["vectors"], lanes, paired)
-    rank = len(shape_of(data))
-    kernel = Product(rank, depth, columns, tile, knobs["block"], epilogue, strides, depthwise)
+    tile = Tile(knobs["rows"], knobs["vectors"], lanes)
+    shape = len(shape_of(data)), depth, columns
+    halves = 1 + knobs["strassen"]
+    kernel = Product(*shape, tile, knobs["block"], halves, epilogue, strides, depthwise)
     return Call(
         kernel,
         [data, lambda: kernel.pack(_matrix(node)), *translation.operands, *more],
@@ -115,19 +119,26 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    isa = target.instructions
-    depth, columns = _matrix(anchor_of(region, _OPS)[1]).shape
+    node = anchor_of(region, _OPS)[1]
+    depth, columns = map(int, _matrix(node).shape)
+    rows = prod(shape_of(node.outputs[0])) // columns
+    lanes, shapes = target.instructions.lanes, tile_shapes(target.instructions)
+
+    def variant(strassen: int, block: int, choice: int = 0) -> Knobs:
+        def padded_size(shape: tuple[int, int]) -> int:
+            tall, wide = (1 + strassen) * shape[0], (1 + strassen) * shape[1] * lanes
+            return round_up(rows, tall) * round_up(columns, wide) // (1 + rows * columns // 25)
+
+        height, vectors = sorted(shapes, key=padded_size)[choice]
+        block = round_up(block, height * (1 + strassen))
+        return {"rows": height, "vectors": vectors, "block": block, "strassen": strassen}
+
     # Each block reads all the weights, so large ones need more rows to be worth the wait.
-    fewest = 192 if depth * columns > 100_000 else 48
-
-    def variant(rows: int, vectors: int, pairs: int = 0, shrink: int = 1) -> Knobs:
-        block = min(max(_BLOCK_FLOATS // depth, fewest), 256) // shrink
-        return {"rows": rows, "vectors": vectors, "pairs": pairs, "block": round_up(block, rows)}
-
-    shapes = sorted(tile_shapes(isa), key=lambda shape: round_up(columns, shape[1] * isa.lanes))
-    variants = [variant(*shapes[0]), variant(*shapes[1]), variant(*shapes[0], shrink=3)]
-    if depth >= 128 and isa.lanes == 8:  # Only there do some CPUs have adders to spare.
-        variants[1:1] = [variant(4, 2, 1), variant(4, 2, 2)]
+    block = min(max(_BLOCK_FLOATS // depth, 96 if depth * columns > 100_000 else 48), 256)
+    variants = [variant(0, block), variant(0, 2 * block), variant(0, block, 1)]
+    if min(depth, columns) >= 128 and rows >= 48:
+        halved = [variant(1, 2 * block), variant(1, block), variant(1, 2 * block, 1)]
+        variants = [halved[0], variants[0], *halved[1:], variants[1]]
     _call(region, variants[0], target)
     return variants
 

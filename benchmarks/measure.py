@@ -1,0 +1,138 @@
+"""One model's row of the benchmark: optimise it, then race the bundles against each engine."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import collage
+from benchmarks.menagerie import Entry
+from benchmarks.peers import PEERS
+from collage.confirm.accuracy import worst_error
+from collage.cost.timing import paired_ratio, race
+from collage.cost.workers import JobFailed, Workers
+from collage.runtime.ort import Feeds
+
+HOST, COLLAGE, GREEDY, NO_KERNELS = "ONNX Runtime", "Collage", "Greedy", "No kernels"
+_PEER_LIMIT = 0.01
+_RACE_SECONDS = 15
+
+# A fresh process that loads a model or a bundle, runs it, and says what that took.
+_FOOTPRINT = """
+import json, sys, time, numpy
+start = time.perf_counter()
+import collage
+path, sample, threads = sys.argv[1:]
+if path.endswith(".onnx"):
+    from collage.runtime import ort
+    session = ort.open_session(path, ort.session_options(int(threads)))
+else:
+    session = collage.load(path)
+seconds = time.perf_counter() - start
+for _ in range(2):
+    session.run(None, dict(numpy.load(sample)))
+fields = dict(line.split(":") for line in open("/proc/self/status"))
+print(json.dumps({"load": seconds, "peak": int(fields["VmHWM"].split()[0]) * 1024}))
+"""
+
+
+def measure(entry: Entry, *, threads: int, batch: int, baselines: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tune = folder / "tune.npz"
+        np.savez(tune, **_batched(entry.tune, batch))
+        samples = [_batched(path, batch) for path in entry.races]
+        options = [entry.model, "--inputs", tune, "--threads", threads, "--cache", folder]
+        bundles = {COLLAGE: folder / "collage"}
+        cold, report = _command("optimize", *options, "-o", bundles[COLLAGE])
+        row = {
+            "weights": entry.weights,
+            "cold": cold,
+            "predicted": report["estimated_cost"],
+            "confirmed": report["bundle"]["seconds"],
+            "shares": report["shares"],
+            "search": report["search"],
+            "footprint": _footprint(bundles[COLLAGE], tune, threads),
+            "host_footprint": _footprint(entry.model, tune, threads),
+        }
+        if baselines:
+            row["warm"], again = _command("optimize", *options, "-o", folder / "again")
+            row["measured_again"] = again["search"]["measured"]
+            bundles |= {NO_KERNELS: folder / "engines", GREEDY: folder / "greedy"}
+            _command("optimize", *options, "--backends", "openvino,ort", "-o", bundles[NO_KERNELS])
+            plan = folder / "greedy.json"
+            _command("partition", *options, "--strategy=greedy", "--estimator=mock", "-o", plan)
+            _command("build", entry.model, plan, "--cache", folder, "-o", bundles[GREEDY])
+        return row | _compare(entry.model, bundles, samples, threads, folder)
+
+
+def _batched(path: Path, batch: int) -> Feeds:
+    return {name: np.repeat(array, batch, axis=0) for name, array in np.load(path).items()}
+
+
+def _command(*words: object) -> tuple[float, Any]:
+    start = time.monotonic()
+    command = [sys.executable, "-m", "collage", *map(str, words), "--json"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return time.monotonic() - start, json.loads(output)
+
+
+def _footprint(path: Path, sample: Path, threads: int) -> Any:
+    command = [sys.executable, "-c", _FOOTPRINT, str(path), str(sample), str(threads)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _compare(
+    model: Path, bundles: dict[str, Path], samples: Sequence[Feeds], threads: int, folder: Path
+) -> dict[str, Any]:
+    workers = Workers(folder, 1)  # An engine that crashes on a model costs only its own cell.
+    try:
+        expected = workers.call(_outputs, HOST, model, samples, threads)
+        cells: dict[str, dict[str, Any]] = {}
+        paths = dict.fromkeys(PEERS, model) | bundles
+        for name, path in paths.items():
+            try:
+                found = workers.call_within(120, _outputs, name, path, samples, threads)
+                error = worst_error(found, expected)
+                cells[name] = {"error": min(error, 1e9)}
+            except JobFailed as failure:
+                cells[name] = {"refuses": str(failure)[:200]}
+        racing = {
+            name: paths[name]
+            for name, cell in cells.items()
+            if "error" in cell and (name in bundles or cell["error"] <= _PEER_LIMIT)
+        }
+        times = workers.call_within(3600, _race, racing, samples, threads)
+    finally:
+        workers.close()
+    for name, rounds in times.items():
+        cells[name]["seconds"] = median(rounds) / len(samples)
+    peers = (name for name in PEERS if name in times)
+    rival = min(peers, key=lambda name: paired_ratio(times[name], times[HOST]).value)
+    speedup = asdict(paired_ratio(times[rival], times[COLLAGE]))
+    return {"cells": cells, "rival": rival, "speedup": speedup, "rounds": len(times[HOST])}
+
+
+def _load(name: str, path: Path, samples: Sequence[Feeds], threads: int) -> Any:
+    if name in PEERS:
+        return PEERS[name](path, samples, threads)
+    session = collage.load(path, strict=True)
+    return lambda feeds: session.run(None, feeds)
+
+
+def _outputs(name: str, path: Path, samples: Sequence[Feeds], threads: int) -> list[Any]:
+    run = _load(name, path, samples, threads)
+    return [[np.array(output) for output in run(feeds)] for feeds in samples]
+
+
+def _race(paths: dict[str, Path], samples: Sequence[Feeds], threads: int) -> dict[str, list[float]]:
+    runs = {name: _load(name, path, samples, threads) for name, path in paths.items()}
+    return race(runs, samples, _RACE_SECONDS)

@@ -1,0 +1,93 @@
+"""Each single engine on the original model, at its best settings for the given samples."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from collage.runtime import ort
+from collage.runtime.ort import Feeds
+from collage.runtime.steps import Run
+
+Loader = Callable[[Path, Sequence[Feeds], int], Run]
+
+
+def _fixed_shapes(samples: Sequence[Feeds]) -> dict[str, tuple[int, ...]] | None:
+    """Where all samples are alike, a peer is told their shapes, which the bundle is not."""
+    shapes = [{name: array.shape for name, array in feeds.items()} for feeds in samples]
+    return shapes[0] if all(shape == shapes[0] for shape in shapes) else None
+
+
+def onnxruntime_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run:
+    options = ort.session_options(threads)
+    if shapes := _fixed_shapes(samples):
+        for value in onnx.load(model, load_external_data=False).graph.input:
+            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+                if dim.dim_param:
+                    options.add_free_dimension_override_by_name(dim.dim_param, size)
+    session = ort.open_session(model, options)
+    return lambda feeds: session.run(None, feeds)
+
+
+def openvino_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run:
+    import openvino
+
+    from collage.runtime.openvino import configuration
+
+    core = openvino.Core()
+    network = core.read_model(model)
+    if shapes := _fixed_shapes(samples):
+        network.reshape(shapes)
+    request = core.compile_model(network, "CPU", configuration(threads)).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def mnn_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run:
+    import MNN
+
+    converted = model.with_suffix(".mnn")
+    if not converted.exists():
+        # The bare extension: MNN's Python wrapper around it installs a package and uploads a log.
+        words = ["mnnconvert", "-f", "ONNX", "--modelFile", model, "--MNNModel", converted]
+        script = "import sys, _tools; _tools.mnnconvert(sys.argv[1:])"
+        subprocess.run([sys.executable, "-c", script, *words], capture_output=True, check=False)
+    if not converted.exists():
+        raise RuntimeError("its converter refuses the model")
+    inputs = list(samples[0])
+    outputs = [value.name for value in onnx.load(model, load_external_data=False).graph.output]
+    settings = {"backend": "CPU", "numThread": threads, "precision": "high"}
+    manager = MNN.nn.create_runtime_manager((settings,))
+    module = MNN.nn.load_module_from_file(
+        str(converted),
+        inputs,
+        outputs,
+        runtime_manager=manager,
+        shape_mutable=_fixed_shapes(samples) is None,
+        rearrange=True,
+    )
+
+    def tensor(array: Any) -> Any:
+        is_float = array.dtype.kind == "f"
+        data = np.ascontiguousarray(array, np.float32 if is_float else np.int32)
+        kind = MNN.expr.float if is_float else MNN.expr.int
+        return MNN.expr.const(data, list(array.shape), MNN.expr.NCHW, kind)
+
+    def run(feeds: Feeds) -> list[Any]:
+        results = module.forward([tensor(feeds[name]) for name in inputs])
+        if len(results) != len(outputs):
+            raise RuntimeError("it gives no outputs")
+        return [MNN.expr.convert(result, MNN.expr.NCHW).read().copy() for result in results]
+
+    run.manager = manager  # type: ignore[attr-defined]  # The module needs it alive.
+    return run
+
+
+PEERS: Mapping[str, Loader] = {
+    "ONNX Runtime": onnxruntime_peer,
+    "OpenVINO": openvino_peer,
+    "MNN": mnn_peer,
+}

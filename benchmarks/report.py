@@ -1,0 +1,139 @@
+"""The benchmark's results as Markdown tables and a chart."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.measure import COLLAGE, GREEDY, NO_KERNELS
+from benchmarks.menagerie import NAMES
+from benchmarks.peers import PEERS
+from collage.plan.target import Target
+
+Rows = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    title: str
+    threads: int
+    batch: int
+    models: Sequence[str]
+
+
+SETTINGS = {
+    "main": Setting("2 threads, batch 1", 2, 1, NAMES),
+    "one-thread": Setting("1 thread, batch 1", 1, 1, ("resnet18", "minilm")),
+    "batch-8": Setting("2 threads, batch 8", 2, 8, ("resnet18", "minilm")),
+}
+
+
+def write_report(results: Path, docs: Path) -> None:
+    target = Target()
+    engines = ", ".join(
+        f"{n} {version(n)}" for n in ("onnxruntime", "openvino", "MNN", "apache-tvm")
+    )
+    parts = [
+        "# Benchmark results",
+        "Written by `make bench`; [the method](benchmark.md) explains the columns. "
+        f"{target.cpu}, {target.isa}; {engines}.",
+    ]
+    for key, setting in SETTINGS.items():
+        paths = {name: results / f"{key}-{name}.json" for name in NAMES}
+        rows = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+        if rows:
+            columns = [*PEERS, *([GREEDY, NO_KERNELS] if key == "main" else []), COLLAGE]
+            parts += [f"## {setting.title}", _speed_table(rows, columns)]
+        if rows and key == "main":
+            parts += [
+                f"Geometric mean of the {len(rows)} speed-ups: **{_mean(rows):.2f}x**.",
+                "### Searching and loading",
+                _cost_table(rows),
+            ]
+            _draw(rows, docs / "speedup.svg")
+    (docs / "results.md").write_text("\n\n".join(parts) + "\n")
+
+
+def _mean(rows: Rows) -> float:
+    return geometric_mean(row["speedup"]["value"] for row in rows.values())
+
+
+def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(headings) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, rule, *lines))
+
+
+def _speed_table(rows: Rows, columns: Sequence[str]) -> str:
+    def cell(found: Mapping[str, Any]) -> str:
+        if "seconds" in found:
+            return f"{found['seconds'] * 1e3:.{1 if found['seconds'] < 0.1 else 0}f}"
+        if "refuses" in found:
+            return "refuses"
+        return "wrong" if found["error"] > 1 else f"{found['error']:.0%} wrong"
+
+    def line(name: str, row: Mapping[str, Any]) -> list[str]:
+        speedup = row["speedup"]
+        return [
+            name + " (seeded)" * (row["weights"] == "seeded"),
+            *(cell(row["cells"][column]) for column in columns),
+            f"**{speedup['value']:.2f}x**",
+            f"{speedup['low']:.2f}-{speedup['high']:.2f}",
+            row["rival"],
+            f"{row['cells'][COLLAGE]['error']:.0e}",
+        ]
+
+    headings = ["ms a call", *columns, "Speed-up", "Interval", "Over", "Error"]
+    return _table(headings, (line(name, row) for name, row in rows.items()))
+
+
+def _cost_table(rows: Rows) -> str:
+    def line(name: str, row: Mapping[str, Any]) -> list[str]:
+        ours, host, search = row["footprint"], row["host_footprint"], row["search"]
+        return [
+            name,
+            f"{row['cold']:.0f}",
+            f"{row['warm']:.0f}",
+            f"{search['offered']} / {search['measured']} / {row['measured_again']}",
+            f"{row['predicted'] / row['confirmed']:.2f}" if row["predicted"] else "",
+            f"{row['shares'].get('tvm', 0):.0%}",
+            f"{ours['load']:.2f} / {host['load']:.2f}",
+            f"{ours['peak'] / 1e6:.0f} / {host['peak'] / 1e6:.0f}",
+        ]
+
+    headings = [
+        "",
+        "Cold, s",
+        "Warm, s",
+        "Offered / measured cold / warm",
+        "Predicted over measured",
+        "Time in kernels",
+        "Load, s (bundle / ORT)",
+        "Peak MB (bundle / ORT)",
+    ]
+    return _table(headings, (line(name, row) for name, row in rows.items()))
+
+
+def _draw(rows: Rows, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    names = sorted(rows, key=lambda name: rows[name]["speedup"]["value"])
+    values, lows, highs = (
+        [rows[n]["speedup"][key] for n in names] for key in ("value", "low", "high")
+    )
+    figure = Figure(figsize=(7, 0.28 * len(names) + 0.9), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(names, [value - 1 for value in values], left=1, color="#3b78b8", height=0.65)
+    axes.hlines(names, lows, highs, color="#222222", linewidth=1)
+    for position, (value, high) in enumerate(zip(values, highs, strict=True)):
+        axes.text(high + 0.02, position, f"{value:.2f}x", va="center", fontsize=9)
+    axes.axvline(1, color="#222222", linewidth=0.8)
+    axes.set_xlim(min(0.9, *lows), max(highs) + 0.2)
+    axes.set_xlabel(f"Speed-up over the fastest single engine (geometric mean {_mean(rows):.2f}x)")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "collage"}):
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,101 @@
+"""The convolution kernel on 8-bit integers, with bias and requantisation. It writes uint8.
+
+Tensors are channels-last, as the host keeps quantised ones. Inputs less their zero point, and
+weights, are widened to 16 bits, two channels to a word. Winograd's F(2, 3) and F(2, 2) only add
+and subtract, and their filters are whole once doubled, so every sum is exact.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+from tvm import tirx
+
+from collage.kernels.broadcast import Epilogue, strides_of
+from collage.kernels.builder import Builder, Expr, Pointer, divide, dot, equal
+from collage.kernels.conv.kernel import Convolution, Emitter, Run
+from collage.kernels.conv.layout import Layout
+from collage.kernels.conv.winograd import Matrix, Winograd
+from collage.kernels.program import Program
+from collage.kernels.vector import bits_of, from_bits, integers, larger, shorts_of, smaller, unary
+
+_INPUT, _WEIGHTS, _BIAS, _SCALES, _OUTPUT = range(5)
+
+
+class IntegerWinograd(Winograd):
+    def inputs(self, b: Builder, values: Sequence[Expr]) -> list[Expr]:
+        return _signed_sums(b, self.input_matrix, [shorts_of(b, value) for value in values])
+
+    def results(self, b: Builder, products: Sequence[Expr]) -> list[Expr]:
+        return _signed_sums(b, self.output_matrix, [bits_of(b, value) for value in products])
+
+
+def _signed_sums(b: Builder, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    def signed_sum(signs: Matrix) -> Expr:
+        terms = sorted(zip(signs, values, strict=True), key=lambda term: -term[0])
+        rest = [(sign, value) for sign, value in terms[1:] if sign]
+        return reduce(
+            lambda x, term: x + term[1] if term[0] > 0 else x - term[1], rest, terms[0][1]
+        )
+
+    return [from_bits(b, signed_sum(signs)) for signs in matrix]
+
+
+@dataclass(frozen=True)
+class IntegerConvolution:
+    layout: Layout  # Its channels are words.
+    input_zero: int
+    output_zero: int
+
+    @property
+    def doublings(self) -> int:
+        return sum(axis.transform.size > 1 for axis in self.layout.axes)
+
+    def emit(self, b: Builder) -> None:
+        _IntegerEmitter(self, b).emit()
+
+
+class _IntegerEmitter(Emitter):
+    integers = True
+
+    def __init__(self, kernel: IntegerConvolution, b: Builder) -> None:
+        self.quantized = kernel
+        nothing_more = Epilogue(Program(), (), blocked=True)
+        super().__init__(Convolution(kernel.layout, True, Program(), nothing_more), b)
+
+    def _input_shape(self) -> list[Expr]:
+        batch, *sizes, channels = super()._input_shape()
+        self.b.require(equal(channels, 2 * self.layout.channels))
+        return [batch, divide(channels, 2), *sizes]
+
+    def _output_shape(self) -> list[Expr]:
+        return [self.shape[0], *self.shape[2:], self.shape[1]]
+
+    def _pixel_reader(self, run: Run, channel: Expr, pixel: Expr) -> Callable[[Expr], Expr]:
+        b, words = self.b, self.layout.channels
+        word = (run.image * prod(self.sizes) + pixel) * words + channel - run.image * words
+        data, shorts = b.tensor(_INPUT, "uint8").at(2 * word), 2 * b.lanes
+        zero = tirx.Broadcast(tirx.const(self.quantized.input_zero, "int16"), shorts)
+
+        def read(column: Expr) -> Expr:
+            codes = (data + column * (2 * words)).load(lanes=shorts)
+            return from_bits(b, tirx.Cast(f"int16x{shorts}", codes) - zero)
+
+        return read
+
+    def _store_blocked(self, staged: Pointer, place: list[Expr], count: Expr) -> None:
+        b, lanes, zero = self.b, self.b.lanes, self.quantized.output_zero
+        image, channel, *pixel = place
+        offset = dot([image, *pixel, channel], strides_of(b, self._output_shape()))
+        output = b.tensor(_OUTPUT, "uint8").at(offset)
+        bias = (b.tensor(_BIAS, "int32") + channel).load()
+        scales = (b.tensor(_SCALES) + channel).load()
+        with b.loop(count) as column:
+            sums = bits_of(b, (staged + column * lanes).load()) >> integers(
+                b, self.quantized.doublings
+            )
+            scaled = tirx.Cast(f"float32x{lanes}", sums + bias) * scales
+            rounded = unary(b, "rint", smaller(b, 255.0 - zero, larger(b, 0.0 - zero, scaled)))
+            codes = tirx.Cast(f"int32x{lanes}", rounded) + integers(b, zero)
+            (output + column * self.layout.filters).store(tirx.Cast(f"uint8x{lanes}", codes))

@@ -1,0 +1,102 @@
+"""Runs a model as one kernel inside the real host, and gives an independent reference."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from collage.backends.tvm import Tvm
+from collage.bundle.steps import Toolchain, write_steps
+from collage.confirm.accuracy import error
+from collage.graph.region import Region
+from collage.plan.candidate import Candidate
+from collage.plan.machine import ISAS, can_run
+from collage.plan.target import BackendSpec, Target
+from collage.rules import Offer
+from collage.runtime.steps import load_steps
+from tests.nets import graph_of
+
+
+def backend_for(isa=None):
+    target = Target(threads=2, isa=isa or Target().isa)
+    return Tvm(BackendSpec("tvm"), target)
+
+
+def offered(model, feeds, label, folder, backend):
+    """The variants of the kernel that takes the whole model."""
+    typed = onnx.shape_inference.infer_shapes(model)
+    offer = Offer(Region.whole(graph_of(typed, feeds, folder)), label)
+    assert offer in backend.rule().offers(offer.region)
+    assert backend.check(offer) is None
+    return [Candidate(offer.region, "tvm", label, variant) for variant in backend.variants(offer)]
+
+
+@contextmanager
+def kernel(model, feeds, label, variant=0, isa=None, **knobs):
+    """A function from feeds to the output. A declined call raises: nothing falls back here."""
+    backend = backend_for(isa)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        candidates = offered(model, feeds, label, folder, backend)
+        chosen = candidates[variant % len(candidates)]
+        chosen = Candidate(
+            chosen.region, "tvm", label, tuple((dict(chosen.variant) | knobs).items())
+        )
+        code = backend.call(chosen).kernel
+        # Narrower vectors run here too, so the library is linked for this machine.
+        linker = _Linker(BackendSpec("tvm"), backend.target)
+        toolchain = Toolchain({"tvm": linker}, {backend.symbol(code): backend.compile(code)})
+        steps = write_steps(chosen.region.graph, [chosen], toolchain, folder)
+        assert steps[0].library
+        run = load_steps(folder, steps, steps[0].outputs, threads=2)
+        yield lambda inputs: run(inputs)[0]
+
+
+class _Linker(Tvm):
+    def link(self, objects, folder):
+        return backend_for().link(objects, folder)
+
+
+def runnable_isas():
+    return [name for name, isa in ISAS.items() if isa.architecture and can_run(isa)]
+
+
+def reference(model, feeds):
+    """ONNX's NumPy evaluator, in float64."""
+
+    def widened(array):
+        return array.astype(np.float64) if array.dtype == np.float32 else array
+
+    wide = onnx.ModelProto()
+    wide.CopyFrom(model)
+    for tensor in wide.graph.initializer:
+        array = widened(onnx.numpy_helper.to_array(tensor))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    with np.errstate(all="ignore"):
+        result = ReferenceEvaluator(wide).run(None, {k: widened(v) for k, v in feeds.items()})[0]
+        return np.asarray(result).astype(np.float32)
+
+
+def unaligned(array):
+    """A copy that starts one element past a cache line."""
+    size = array.itemsize
+    raw = np.empty(array.nbytes + 64 + size, np.uint8)
+    start = -raw.ctypes.data % 64 + size
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def assert_agrees(run, cases, tolerance):
+    """Each (feeds, expected), from unaligned arrays, and from several threads at once."""
+
+    def error_of(case):
+        feeds, expected = case
+        return error(run({name: unaligned(array) for name, array in feeds.items()}), expected)
+
+    with ThreadPoolExecutor(3) as threads:
+        assert max(threads.map(error_of, list(cases) * 3)) <= tolerance

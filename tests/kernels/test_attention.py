@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.kernels.harness import assert_agrees, kernel, reference, runnable_isas
+from tests.nets import Net, noise
+
+TOLERANCE = 3e-6
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def declare(net, feeds):
+    return [net.input(name, array, [None] * array.ndim) for name, array in feeds.items()]
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([5, 32, 36]), st.integers(1, 40), st.integers(1, 120), st.integers(1, 300))
+def test_heads_behind_transposes_with_an_added_mask(key_size, value_size, queries, keys):
+    def feeds_for(batch, queries, keys):
+        return {
+            "q": noise(batch, queries, 3, key_size),
+            "k": noise(batch, keys, 3, key_size, seed=1),
+            "v": noise(batch, keys, 3, value_size, seed=2),
+            "mask": np.float32(LOWEST) * (np.arange(keys) % 4 == 3).reshape(1, 1, 1, -1),
+        }
+
+    net = Net()
+    q, k, v, mask = declare(net, feeds_for(1, 16, 16))
+    scores = net.MatMul(net.Transpose(q, perm=[0, 2, 1, 3]), net.Transpose(k, perm=[0, 2, 3, 1]))
+    weights = net.Softmax(net.Add(net.Div(scores, key_size**0.5), mask))
+    y = net.MatMul(weights, net.Transpose(v, perm=[0, 2, 1, 3]))
+    model = net.model(net.Transpose(y, perm=[0, 2, 1, 3]))
+    cases = [(f, reference(model, f)) for f in (net.feeds, feeds_for(2, queries, keys))]
+    with kernel(model, net.feeds, "attention") as run:
+        assert_agrees(run, cases, TOLERANCE)
+
+
+@pytest.mark.parametrize("isa", runnable_isas())
+def test_merged_heads_with_a_causal_choice(isa):
+    net = Net()
+    q, k, v, allowed = declare(
+        net,
+        {"q": noise(4, 61, 12), "k": noise(4, 12, 61), "v": noise(4, 61, 20), "m": np.tri(61) > 0},
+    )
+    model = net.model(net.MatMul(net.Softmax(net.Where(allowed, net.MatMul(q, k), -np.inf)), v))
+    with kernel(model, net.feeds, "attention", isa=isa) as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+
+
+def test_declines_heads_that_are_broadcast():
+    net = Net()
+    q, k, v = declare(net, {"q": noise(2, 9, 8), "k": noise(2, 8, 9), "v": noise(2, 9, 8)})
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(q, k)), v))
+    with kernel(model, net.feeds, "attention") as run, pytest.raises(Exception, match="declined"):
+        run(net.feeds | {"k": noise(1, 8, 9)})
