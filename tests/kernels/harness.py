@@ -28,8 +28,7 @@ def backend_for(isa=None):
 
 def offered(model, feeds, label, folder, backend):
     """The variants of the kernel that takes the whole model."""
-    typed = onnx.shape_inference.infer_shapes(model)
-    offer = Offer(Region.whole(graph_of(typed, feeds, folder)), label)
+    offer = Offer(Region.whole(graph_of(model, feeds, folder)), label)
     assert offer in backend.rule().offers(offer.region)
     assert backend.check(offer) is None
     return [Candidate(offer.region, "tvm", label, variant) for variant in backend.variants(offer)]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from collage.kernels.family import Call
     from collage.kernels.library import Library
 
+NAME_END = "@collage"
 _BLOCKED = "com.microsoft.nchwc"
 
 
@@ -39,6 +40,9 @@ def write_optimized(
     model: onnx.ModelProto, folder: Path, path: Path, library: Library | None = None
 ) -> onnx.ModelProto:
     """Save the graph as the host would run it here, and return it without its weights."""
+    for node in model.graph.node:
+        if node.op_type != "Kernel":  # The host derives the names of fused nodes from these.
+            node.name = next(filter(None, node.output)) + NAME_END
     options = ort.session_options(1, library=library.path if library else None)
     options.optimized_model_filepath = str(path)
     prefix = "session.optimized_model_external_initializers"
@@ -96,29 +100,46 @@ def _add_kernel(
         elif number in call.blocked_operands:
             reorder = helper.make_node("ReorderInput", [operand.name], [own_name], domain=_BLOCKED)
             graph.node.append(reorder)
+        elif call.channels_last:
+            graph.node.append(
+                helper.make_node("Transpose", [operand.name], [own_name], perm=[0, 2, 3, 1])
+            )
         else:
             own_name = operand.name
         inputs.append(own_name)
-    result = f"{name}/blocked" if call.blocked_output else output.name
+    result = f"{name}/result" if call.blocked_output or call.channels_last else output.name
     graph.node.append(
         helper.make_node("Kernel", inputs, [result], name, domain=library.domain, kernel=position)
     )
     # Without the type of a custom op's output, the host loses the fusions behind it.
     if all(value.name != output.name for value in graph.output):
         graph.value_info.append(described(output))
-    if call.blocked_output:
-        channels, plain = output.observed[0][1], f"{name}/plain"
-        batch, _, height, width = output.dims or [None] * 4
-        for value in (result, plain):
-            shape = [batch, channels, height, width]
-            graph.value_info.append(
-                helper.make_tensor_value_info(value, onnx.TensorProto.FLOAT, shape)
-            )
-        graph.node.append(
-            helper.make_node("ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels)
-        )
-        graph.node.append(helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1]))
+    if result != output.name:
+        _restore_layout(graph, result, output, is_blocked=call.blocked_output)
     return packed
+
+
+def _restore_layout(
+    graph: onnx.GraphProto, result: str, output: Value, *, is_blocked: bool
+) -> None:
+    batch, _, height, width = output.dims or [None] * 4
+    channels, plain = output.observed[0][1], f"{result}/plain"
+
+    def declare(name: str, *shape: int | str | None) -> None:
+        element = output.type.tensor_type.elem_type
+        graph.value_info.append(helper.make_tensor_value_info(name, element, shape))
+
+    if not is_blocked:  # The host itself cancels transposes between quantised ops.
+        declare(result, batch, height, width, channels)
+        graph.node.append(helper.make_node("Transpose", [result], [output.name], perm=[0, 3, 1, 2]))
+        return
+    for name in (result, plain):
+        declare(name, batch, channels, height, width)
+    reorder = helper.make_node(
+        "ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels
+    )
+    marker = helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1])
+    graph.node.extend([reorder, marker])
 
 
 def _remove_reorders(graph: onnx.GraphProto) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from collage.bundle.host_step import kernel_name, write_optimized
+from collage.bundle.host_step import NAME_END, kernel_name, write_optimized
 from collage.bundle.steps import Toolchain, write_steps
 from collage.graph.extract import whole_model
 from collage.graph.graph import Graph
@@ -149,13 +149,11 @@ class _Profiled:
         """For each node that the host runs, the graph's nodes that it stands for."""
         by_name = {kernel_name(region): list(region.indices) for region in kernels}
         taken = {index for indices in by_name.values() for index in indices}
-        named = {node.proto.name: node for node in graph.nodes if node.proto.name}
         origins = []
         for name, _, outputs in self._nodes:
-            # Fused nodes keep their last output's name. Blocked ones are named after it.
-            values = [*outputs, name.rpartition("_nchwc")[0]]
-            ends = [graph.producers[value] for value in values if value in graph.producers]
-            pending = [node.index for node in ends or filter(None, [named.get(name)])]
+            # A fused node keeps its last output, or is named after one of its nodes or values.
+            values = [*outputs, name.partition(NAME_END)[0], name.rpartition("_nchwc")[0]]
+            pending = [graph.producers[value].index for value in values if value in graph.producers]
             own = list(by_name.get(name, ()))
             while pending:
                 if (index := pending.pop()) not in taken:

@@ -29,7 +29,7 @@ def model_of(region: Region, inputs: Sequence[Value], outputs: Sequence[Value]) 
     model = onnx.ModelProto()
     model.CopyFrom(region.graph.shell)
     graph = model.graph
-    declared = {info.name: info for info in region.graph.shell.graph.output}
+    declared = {v.name: v for v in region.graph.shell.graph.output if v.type.WhichOneof("value")}
     used = dict.fromkeys((*region.reads, *inputs, *outputs))
     names = {value.name for value in used}
     inner = {v.name for node in region.nodes for v in node.outputs} - names

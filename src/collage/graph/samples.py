@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,12 @@ SampleSource = Feeds | StrPath
 
 
 def read_samples(
-    sources: SampleSource | Sequence[SampleSource],
+    sources: SampleSource | Sequence[SampleSource] | None,
     inputs: Sequence[Argument],
     overridable: Sequence[Argument],
 ) -> list[Feeds]:
-    listed = [sources] if isinstance(sources, Mapping | str | PathLike) else sources
+    is_one = isinstance(sources, Mapping | str | PathLike | np.ndarray)
+    listed: Iterable[object] = [sources] if is_one else sources or ()
     samples: list[Feeds] = []
     for number, source in enumerate(listed, 1):
         if isinstance(source, Mapping):

@@ -1,5 +1,6 @@
 """Puts a model in the form that the rest of Collage assumes: inlined, folded and sorted."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ def simplify(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> onnx.
         replace_all(graph.input, (value for value in graph.input if value.name not in constants))
         model.ir_version = 4
     _fold_constants(model, folder, weights)
+    _unshare_dequantizers(graph)
     replace_all(graph.node, post_order(graph.node, [output.name for output in graph.output]))
     drop_unused(graph)
     return model
@@ -53,6 +55,25 @@ def _make_dense(
         (dense if places.ndim > 1 else dense.reshape(-1))[tuple(np.atleast_2d(places.T))] = values
         graph.initializer.append(store(dense, sparse.values.name))
     del graph.sparse_initializer[:]
+
+
+def _unshare_dequantizers(graph: onnx.GraphProto) -> None:
+    """Give each reader its own DequantizeLinear, so that a backend can take a QDQ group whole."""
+    dequantizers = {
+        node.output[0]: node for node in graph.node if op_of(node) == "DequantizeLinear"
+    }
+    readers: Counter[str] = Counter()
+    nodes = []
+    for node in graph.node:
+        for position, name in enumerate(node.input):
+            readers[name] += 1
+            if name in dequantizers and readers[name] > 1:
+                copy = onnx.NodeProto()
+                copy.CopyFrom(dequantizers[name])
+                copy.name = copy.output[0] = node.input[position] = f"{name}#{readers[name]}"
+                nodes.append(copy)
+        nodes.append(node)
+    replace_all(graph.node, nodes)
 
 
 def drop_unused(graph: onnx.GraphProto) -> None:

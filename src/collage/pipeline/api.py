@@ -149,7 +149,7 @@ def _prepared(
 ) -> tuple[Graph, list[Feeds], list[str]]:
     lab.progress("Preparing the model")
     model = open_model(source, folder)
-    samples = read_samples(options.inputs or [], model.inputs, model.overridable)
+    samples = read_samples(options.inputs, model.inputs, model.overridable)
     notes = []
     if not samples:
         samples = [made_up_sample(model.inputs, options.shape or {})]

@@ -37,7 +37,7 @@ def bench(
     if misfit := manifest.misfit():
         raise InputError(f"{bundle} does not fit this machine: {misfit}. Optimise the model here.")
     manifest.verify(bundle, manifest.files)
-    samples = read_samples(inputs or [], manifest.inputs, manifest.overridable)
+    samples = read_samples(inputs, manifest.inputs, manifest.overridable)
     target = with_backends(Target(threads=threads or manifest.threads), None)
     names = [argument.name for argument in manifest.inputs]
     outputs = [argument.name for argument in manifest.outputs]

@@ -65,7 +65,7 @@ class Options:
         for name, choices in (("estimator", ESTIMATORS), ("strategy", STRATEGIES)):
             if isinstance(value := getattr(self, name), str) and value not in choices:
                 raise InputError(f"No {name} is called {value!r}. {suggestion(value, choices)}")
-        if self.inputs and self.shape:
+        if self.inputs is not None and self.shape:
             raise InputError("--shape sizes a made-up sample: leave it out when giving --inputs.")
 
     @property

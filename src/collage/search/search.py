@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from collage.cost.estimator import Estimator, pairs
 from collage.graph.region import Region
@@ -15,6 +15,9 @@ from collage.search.greedy import greedy_cover
 from collage.search.join import joined, joins
 from collage.search.offers import Offers
 from collage.search.prune import pruned
+
+_CLOSE = 1.15
+_REAL_PART = 0.05
 
 # For those of the candidates that give wrong results, how wrong.
 Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, str]]
@@ -57,7 +60,7 @@ class Search:
             covers = [min(best.candidates, baseline, key=self._weight) if best else baseline]
             for view in self._other_views(costs) if alternatives else ():
                 other = cheapest_cover(len(self.offers.graph.nodes), view)
-                if other and other.candidates not in covers:
+                if other and self._is_worth_racing(other.candidates, covers):
                     covers.append(other.candidates)
             placements = [self._placement(self._joined(cover), cover) for cover in covers]
             if self._all_right([c for placement in placements for c in placement.candidates]):
@@ -94,17 +97,29 @@ class Search:
                 yield from (c for offer in offers.of(name) for c in offers.candidates(name, offer))
 
     def _other_views(self, costs: Mapping[Candidate, Cost]) -> list[Mapping[Candidate, Cost]]:
-        """Without the engines, whose cuts are hard to price; and with each cost at its worst."""
-        inside = {
-            c: cost for c, cost in costs.items() if self.offers.backends[c.backend].kind != "engine"
-        }
+        """Without the engines, without the kernels, and with each kernel's cost at its worst."""
+        inside, outside = (
+            {c: cost for c, cost in costs.items() if self.offers.backends[c.backend].kind != kind}
+            for kind in ("engine", "kernel")
+        )
         cautious = {
-            c: replace(cost, value=cost.value + 2 * cost.spread)
-            if isinstance(cost, Seconds)
-            else cost
+            c: Seconds(cost.value + 2 * cost.spread) if isinstance(cost, Seconds) else cost
             for c, cost in inside.items()
         }
-        return [inside, cautious]
+        return [inside, outside, cautious]
+
+    def _is_worth_racing(self, cover: list[Candidate], others: Sequence[list[Candidate]]) -> bool:
+        """Whether it may yet beat the best of the others, and runs a real part elsewhere."""
+
+        def moved(other: Sequence[Candidate]) -> int:
+            places = {index: c.backend for c in other for index in c.region.indices}
+            return self._weight(
+                [c for c in cover if any(places[i] != c.backend for i in c.region.indices)]
+            )
+
+        total = self._weight(cover)
+        is_close = total <= _CLOSE * self._weight(others[0])
+        return is_close and all(moved(other) > _REAL_PART * total for other in others)
 
     def _all_valid(self, candidates: Sequence[Candidate]) -> bool:
         """Price those that are new, and refuse the invalid ones."""

@@ -298,7 +298,8 @@ class Emitter:
         self, inputs: Pointer, panel: Pointer, sums: Pointer, ahead: Pointer, is_first: Expr
     ) -> None:
         b, layout = self.b, self.layout
-        steps = max(count for count in range(1, 5) if layout.depth_block % count == 0)
+        # Unrolled, integer sums are regrouped by LLVM until they no longer fit the registers.
+        steps = 1 if self.integers else max(n for n in range(1, 5) if layout.depth_block % n == 0)
         turns = layout.depth_block // steps
         # The next panel is fetched in equal shares by the groups that a full block has.
         groups = -(-layout.tiles // layout.rows)
