@@ -60,7 +60,9 @@ def check(op, shape, weights, attributes, *, later, variant=0, **knobs):
     x = net.input("x", cases[0][0]["x"], [None, shape[1], *open_sizes])
     residual = net.input("r", cases[0][0]["r"], [None, filters, *open_sizes])
     y = net.Clip(net.Add(getattr(net, op)(x, weights, bias, **attributes), residual), -1.0)
-    with kernel(net.model(y), net.feeds, "conv", variant, **knobs) as run:
+    is_product = op == "Conv" and set(weights.shape[2:]) == set(attributes["strides"]) == {1}
+    label = "product" if is_product and attributes["group"] == 1 else "conv"
+    with kernel(net.model(y), net.feeds, label, variant, **knobs) as run:
         assert_agrees(run, cases, TOLERANCE)
 
 
@@ -124,6 +126,15 @@ def test_tilings_at_each_vector_width(isa, tile, late):
     shape, later = (2, 400, 9, 11), (1, 400, 1, 1)  # deep enough for several panels
     knobs = {"tile": tile, "late": late, "units": 5, "isa": isa}
     check("Conv", shape, noise(32, 400, 3, 3), PLAIN_3X3, later=later, **knobs)
+
+
+@settings(max_examples=6)
+@given(CHANNELS, CHANNELS, st.sampled_from([(900,), (7, 3, 5)]), st.integers(0, 1))
+def test_pointwise_on_plain_tensors(channels, filters, sizes, variant):
+    ones = [1] * len(sizes)
+    attributes = {"strides": ones, "dilations": ones, "pads": [0] * 2 * len(sizes), "group": 1}
+    shape, later = (1, channels, *sizes), (3, channels, *(size // 3 for size in sizes))
+    check("Conv", shape, noise(filters, channels, *ones), attributes, later=later, variant=variant)
 
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])

@@ -1,14 +1,16 @@
 """Costs do not quite add up, so the best covers and each single engine race end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from collage.bundle.steps import write_steps
 from collage.confirm.judge import Comparison, Judge
 from collage.confirm.race import Contender, Times
+from collage.confirm.regions import subject_of
 from collage.confirm.untuned import untuned_sample
 from collage.cost.lab import Lab
 from collage.cost.workers import JobFailed
+from collage.files import digest
 from collage.graph.graph import Graph
 from collage.plan.candidate import Candidate
 from collage.plan.target import HOST
@@ -16,6 +18,7 @@ from collage.runtime.ort import Feeds
 
 _RACE_SECONDS = 12.0
 _LEAST_GAIN = 1.01
+_PRICE_OF_NOISE = 1.15  # how much faster a cover must be to beat one that is within the tolerance
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,41 @@ def confirm(
     tolerance: float,
     obey: bool,
 ) -> Verdict:
-    """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right."""
+    """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right.
+
+    A clear win is remembered, and not raced again.
+    """
+    placed = [[(c.region.indices, c.key) for c in cover if not c.on_host] for cover in covers]
+    contexts = [lab.context(name) for name in lab.backends]
+    key = digest(subject_of(graph, samples), placed, contexts, tolerance, obey)
+    if known := lab.cache.get("race", key):
+        lab.progress("Building the plan that won an earlier race")
+        contender = build_contender("plan", graph, covers[known["cover"]], lab)
+        notes = [
+            *known["notes"],
+            "The race's figures are from the cache: `collage bench` runs it anew.",
+        ]
+        return Verdict(known["cover"], contender, Comparison.from_json(known["comparison"]), notes)
+    verdict = _race(graph, covers, samples, lab, tolerance=tolerance, obey=obey)
+    if verdict.cover is not None and verdict.comparison.speedup.low > 1:
+        record = {
+            "cover": verdict.cover,
+            "comparison": asdict(verdict.comparison),
+            "notes": verdict.notes,
+        }
+        lab.cache.put("race", key, f"{len(graph.nodes)} nodes", record)
+    return verdict
+
+
+def _race(
+    graph: Graph,
+    covers: Sequence[Sequence[Candidate]],
+    samples: Sequence[Feeds],
+    lab: Lab,
+    *,
+    tolerance: float,
+    obey: bool,
+) -> Verdict:
     host = build_contender(HOST, graph, [], lab)
     judge = Judge(host, samples, lab, tolerance, untuned_sample(graph, samples))
     judge.enter_engines(graph.folder)
@@ -72,7 +109,13 @@ def confirm(
     for name in [name for name in entered if name not in times.rounds]:
         notes.append(f"{name.capitalize()} was dropped: {judge.problem_of(name)}.")
         del entered[name]
-    best = max(entered, key=lambda name: times.speedup(name, over=HOST).value, default=HOST)
+
+    def merit(name: str) -> float:
+        return times.speedup(name, over=HOST).value / (
+            _PRICE_OF_NOISE if judge.is_noisy(name) else 1
+        )
+
+    best = max(entered, key=merit, default=HOST)
     if not obey and not _wins(times, best):
         best = HOST
     kept, contender = entered.get(best, (None, host))

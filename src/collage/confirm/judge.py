@@ -41,6 +41,14 @@ class Comparison:
     error_limit: float
     error_rule: str  # "tolerance" or "noise"
 
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Comparison":
+        engines = [Entry(**entry) for entry in fields["engines"]]
+        ratios = {name: Ratio(**fields[name]) for name in ("speedup", "noise")}
+        return Comparison(
+            **fields | ratios | {"engines": engines, "bundle": Entry(**fields["bundle"])}
+        )
+
     @property
     def is_busy(self) -> bool:
         return (
@@ -112,9 +120,10 @@ class Judge:
     def is_right(self, found: float) -> bool:
         return found <= self._usual_limit or (math.isfinite(found) and found <= self._limit)
 
-    def error_of(self, name: str) -> float:
+    def is_noisy(self, name: str) -> bool:
+        """Whether it is right only by the rule for models that amplify rounding."""
         found = self._entries[name].error
-        return math.inf if found is None else found
+        return found is None or found > self._usual_limit
 
     def race(self, seconds: float) -> Times:
         """A contender that fails only now is dropped, and has no times."""
@@ -148,7 +157,7 @@ class Judge:
             return Entry(shown_as, seconds, self._entries[name].error, self._entries[name].problem)
 
         rival = self.rival(times)
-        is_usual = self.error_of(bundle) <= self._usual_limit
+        is_usual = not self.is_noisy(bundle)
         return Comparison(
             [entry(name, name) for name in self._engines],
             entry(bundle, BUNDLE),

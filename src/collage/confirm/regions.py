@@ -27,13 +27,18 @@ _CAPTURED_BYTES = 1 << 30  # of regions' inputs, held at one time
 Finding = float | str  # the error, or why the region did not run
 
 
+def subject_of(graph: Graph, samples: Sequence[Feeds]) -> tuple[str, ...]:
+    """Names the model with its weights, and the samples with their values."""
+    contents = pickle.dumps([sorted(feeds.items()) for feeds in samples])
+    return graph.sha256, graph.fingerprint, hashlib.sha256(contents).hexdigest()
+
+
 class RegionCheck:
     """Findings depend on weights and samples, so they are never shared by fingerprint."""
 
     def __init__(self, graph: Graph, samples: Sequence[Feeds], lab: Lab, tolerance: float) -> None:
         self._graph, self._samples, self._lab, self._tolerance = graph, samples, lab, tolerance
-        contents = pickle.dumps([sorted(feeds.items()) for feeds in samples])
-        self._subject = graph.sha256, graph.fingerprint, hashlib.sha256(contents).hexdigest()
+        self._subject = subject_of(graph, samples)
         self._findings: dict[Candidate, Finding] = {}
 
     def __call__(self, candidates: Sequence[Candidate]) -> Mapping[Candidate, str]:

@@ -38,11 +38,20 @@ _OPS_BY_KIND = {
         LayerNormalization LogSoftmax LpPool MaxPool Softmax""",
 }
 _KINDS = {op: kind for kind, ops in _OPS_BY_KIND.items() for op in ops.split()}
+_STEP_OPS = frozenset({"Ceil", "Floor", "Mod", "Round", "Sign", "TopK"})
 _FREE_OPS = frozenset({"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"})
 
 
 def kind_of(node: Node) -> Kind:
     return _KINDS.get(node.op, Kind.OPAQUE)
+
+
+def is_discontinuous(node: Node) -> bool:
+    """Whether a rounding error in a float that it reads can change its result outright."""
+    reads_floats = any(v.dtype is not None and v.dtype.kind == "f" for v in node.reads[:1])
+    result = node.outputs[0].dtype
+    gives_floats = result is not None and result.kind == "f"
+    return reads_floats and (node.op in _STEP_OPS or not (gives_floats or node.op in _FREE_OPS))
 
 
 def elements(value: Value | None) -> int:

@@ -164,7 +164,7 @@ class _Emitter:
             weights = (self.packed_keys + panel * (depth * self.width)).held()
             Tile(height, kernel.vectors, steps).multiply(
                 b,
-                lambda row, turn: left + row * depth + turn * steps,
+                lambda row, turn, step: left + row * depth + turn * steps + step,
                 weights,
                 kernel.key_size // steps,
                 lambda row: self.scores + (first + row) * self.score_row + panel * self.width,
@@ -201,7 +201,7 @@ class _Emitter:
             left = (self.scores + first * self.score_row + start).held()
             Tile(height, kernel.vectors, 1).multiply(
                 b,
-                lambda row, turn: left + row * self.score_row + turn,
+                lambda row, turn, step: left + row * self.score_row + turn,
                 (self.packed_values + (panel * self.keys + start) * self.width).held(),
                 least(_KEYS_AT_ONCE, self.keys - start),
                 lambda row: self.sums + (first + row) * self.sum_row + panel * self.width,

@@ -23,7 +23,8 @@ class Access:
 
     rank: int
     varies: bool  # along the axis that the vectors follow; if not, one number fills a vector
-    is_bool: bool = False
+    is_bool: bool
+    is_large: bool  # as the result, in the samples
 
     def sizes(self, b: Builder, position: int, rank: int) -> list[Expr]:
         """Its sizes in this call, behind ones up to `rank`."""
@@ -56,6 +57,7 @@ def accesses(translation: Translation, result: Shape, axis: int) -> tuple[Access
             len(shapes[0]),
             rank > 0 and varies(operand, shapes),
             isinstance(operand, Value) and operand.dtype == np.bool_,
+            result in shapes,
         )
         for operand, shapes in zip(translation.operands, translation.shapes, strict=True)
     )
@@ -114,6 +116,11 @@ class BoundEpilogue:
                 zip(self.epilogue.operands, self.strides, strict=True), self.first
             )
         ]
+
+    def full_size(self) -> list[Pointer]:
+        """The operands that are likely as large as the result. For prefetching only."""
+        operands = enumerate(self.epilogue.operands, self.first)
+        return [access.tensor(self.b, position) for position, access in operands if access.is_large]
 
     def apply(self, value: Expr, rows: Sequence[Pointer], column: Expr, mask: Expr = None) -> Expr:
         def read(operand: int) -> Expr:

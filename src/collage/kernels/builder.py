@@ -115,9 +115,9 @@ class Pointer:
         else:
             self.builder.intrinsic("masked.store", None, vector, self._address(), mask)
 
-    def prefetch(self) -> None:
-        read, all_caches, data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
-        self.builder.intrinsic("prefetch", None, self._address(), read, all_caches, data)
+    def prefetch(self, *, to_write: bool = False) -> None:
+        access, all_caches, data = (tirx.const(flag, "int32") for flag in (int(to_write), 3, 1))
+        self.builder.intrinsic("prefetch", None, self._address(), access, all_caches, data)
 
     def _ramp(self, lanes: int) -> Expr:
         return tirx.Ramp(index(self.offset), index(1), lanes)
@@ -213,6 +213,14 @@ class Builder:
         self._blocks.append([])
         yield
         self._close(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Code in a function of its own, where no outer value competes for the registers."""
+        self._blocks.append([])
+        yield
+        self._close(lambda body: tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("apart"), body))
+        self.variable(0)  # Only a next statement moves TVM's debug position back out of there.
 
     def vectors(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Yields (position, mask) for a loop over the whole vectors, then for what is left."""

@@ -36,7 +36,7 @@ class Tile:
     def multiply(
         self,
         b: Builder,
-        left: Callable[[int, Expr], Pointer],
+        left: Callable[[int, Expr, int], Pointer],
         panel: Pointer,
         turns: Expr,
         sums: Callable[[int], Pointer],
@@ -46,7 +46,7 @@ class Tile:
     ) -> None:
         """Add a product to `sums(row)`, or set them to it where `is_first` holds or is None.
 
-        `left(row, turn)` is where a row's numbers for one turn lie.
+        `left(row, turn, step)` is where a row's number for one depth lies.
         """
         multiply_add, add = (paired_fma, add_words) if self.integers else (fma, _add)
         lanes, width = b.lanes, self.vectors * b.lanes
@@ -59,7 +59,7 @@ class Tile:
                 line = panel + (turn * self.steps + step) * width
                 weights = [(line + vector * lanes).load() for vector in range(self.vectors)]
                 for row in range(self.rows):
-                    number = b.let(splat(b, left(row, turn)[step]))
+                    number = b.let(splat(b, left(row, turn, step)[0]))
                     for vector, weight in enumerate(weights):
                         values[row, vector] = multiply_add(b, number, weight, values[row, vector])
             for cell in cells:
@@ -84,7 +84,7 @@ def for_row_groups(
     groups = b.let(divide_up(count, most_rows))
     size = b.let(divide_up(count, groups))
     larger_groups = b.let(count - (size - 1) * groups)
-    with b.loop(groups) as group:
+    with b.apart(), b.loop(groups) as group:
         first = b.let(group * (size - 1) + least(group, larger_groups))
         rows = b.let(choose(group < larger_groups, size, size - 1))
         for height in range(most_rows, 0, -1):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from collage.cost.estimator import Estimator, pairs
 from collage.graph.region import Region
+from collage.graph.work import is_discontinuous
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.plan import SearchReport
@@ -16,8 +17,7 @@ from collage.search.join import joined, joins
 from collage.search.offers import Offers
 from collage.search.prune import pruned
 
-_CLOSE = 1.15
-_REAL_PART = 0.05
+_CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
 
 # For those of the candidates that give wrong results, how wrong.
 Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, str]]
@@ -58,10 +58,7 @@ class Search:
             self._exact = best is not None and best.exact
             # A beam may miss the baseline.
             covers = [min(best.candidates, baseline, key=self._weight) if best else baseline]
-            for view in self._other_views(costs) if alternatives else ():
-                other = cheapest_cover(len(self.offers.graph.nodes), view)
-                if other and self._is_worth_racing(other.candidates, covers):
-                    covers.append(other.candidates)
+            covers += self._alternatives(covers[0], costs) if alternatives else []
             placements = [self._placement(self._joined(cover), cover) for cover in covers]
             if self._all_right([c for placement in placements for c in placement.candidates]):
                 return placements
@@ -96,30 +93,26 @@ class Search:
             else:
                 yield from (c for offer in offers.of(name) for c in offers.candidates(name, offer))
 
-    def _other_views(self, costs: Mapping[Candidate, Cost]) -> list[Mapping[Candidate, Cost]]:
-        """Without the engines, without the kernels, and with each kernel's cost at its worst."""
-        inside, outside = (
-            {c: cost for c, cost in costs.items() if self.offers.backends[c.backend].kind != kind}
-            for kind in ("engine", "kernel")
-        )
-        cautious = {
-            c: Seconds(cost.value + 2 * cost.spread) if isinstance(cost, Seconds) else cost
-            for c, cost in inside.items()
-        }
-        return [inside, outside, cautious]
-
-    def _is_worth_racing(self, cover: list[Candidate], others: Sequence[list[Candidate]]) -> bool:
-        """Whether it may yet beat the best of the others, and runs a real part elsewhere."""
-
-        def moved(other: Sequence[Candidate]) -> int:
-            places = {index: c.backend for c in other for index in c.region.indices}
-            return self._weight(
-                [c for c in cover if any(places[i] != c.backend for i in c.region.indices)]
-            )
-
-        total = self._weight(cover)
-        is_close = total <= _CLOSE * self._weight(others[0])
-        return is_close and all(moved(other) > _REAL_PART * total for other in others)
+    def _alternatives(
+        self, best: list[Candidate], costs: Mapping[Candidate, Cost]
+    ) -> list[list[Candidate]]:
+        """Covers of nearly the same cost: more exact, without engines, or without kernels."""
+        graph, backends = self.offers.graph, self.offers.backends
+        delicate: set[int] = set()  # nodes whose rounding errors may tip a later decision
+        for node in reversed(graph.nodes):
+            if node.index in delicate or is_discontinuous(node):
+                delicate.update(graph.predecessors[node.index])
+        filters: list[Callable[[Candidate], bool]] = [
+            lambda c: c.on_host or delicate.isdisjoint(c.region.indices),
+            lambda c: backends[c.backend].kind != "engine",
+            lambda c: backends[c.backend].kind != "kernel",
+        ]
+        covers = [best]
+        for allows in (allows for allows in filters if not all(map(allows, best))):
+            other = cheapest_cover(len(graph.nodes), {c: costs[c] for c in costs if allows(c)})
+            if other and other.candidates not in covers:
+                covers.append(other.candidates)
+        return [cover for cover in covers[1:] if self._weight(cover) <= _CLOSE * self._weight(best)]
 
     def _all_valid(self, candidates: Sequence[Candidate]) -> bool:
         """Price those that are new, and refuse the invalid ones."""

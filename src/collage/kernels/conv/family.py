@@ -14,6 +14,7 @@ from collage.kernels.conv.axis import windows_of
 from collage.kernels.conv.kernel import Convolution
 from collage.kernels.conv.tuning import Problem, promising
 from collage.kernels.family import Call, Family, Knobs, Unsupported, need, only_output, shape_of
+from collage.kernels.product.family import is_pointwise
 from collage.kernels.translate import Translation, is_elementwise
 from collage.plan.target import Target
 
@@ -91,8 +92,19 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
 def _anchor(op: str) -> rules.Rule:
     activations = (rules.op(name) for name in ("LeakyRelu", "Relu"))
     return rules.pattern(
-        rules.op(op, rules.either(rules.anything, *activations), rules.constant), _starts_well
+        rules.op(
+            op,
+            rules.either(rules.anything, *activations),
+            rules.constant,
+            where=lambda node: not _is_product(node),
+        ),
+        _starts_well,
     )
+
+
+def _is_product(node: Node) -> bool:
+    """The product family is better at these."""
+    return is_pointwise(node) and set(node.attributes.get("strides", [1])) == {1}
 
 
 def _starts_well(region: Region) -> bool:

@@ -316,7 +316,7 @@ class Emitter:
 
             Tile(rows, layout.vectors, steps, self.integers).multiply(
                 b,
-                lambda row, turn: left + row * layout.input_row + turn * steps,
+                lambda row, turn, step: left + row * layout.input_row + turn * steps + step,
                 panel,
                 turns,
                 lambda row: sums + (first + row) * layout.sum_row,
@@ -412,6 +412,12 @@ class Emitter:
                 (self._output() + dot(here, strides)).held(),
                 self.epilogue.rows(here),
             )
+            # The same channel's next run of a long row, or else the next chunk's channel.
+            chunk = self.layout.chunk_vectors // self.layout.last.phases * lanes * strides[1]
+            ahead = b.let(dot(here, strides) + (chunk if self.layout.outer else count))
+            fetched = [self._output(), *self.epilogue.full_size()]
             for column, mask in b.vectors(count):
+                for tensor in fetched:
+                    (tensor + ahead + column).prefetch()
                 value = (staged + (column + lane) * lanes).load()
                 (output + column).store(self.epilogue.apply(value, operands, column, mask), mask)

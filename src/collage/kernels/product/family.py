@@ -1,7 +1,7 @@
 """Offers MatMul, Gemm and pointwise Conv, with the element-wise nodes behind them."""
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from collage.kernels.family import (
 )
 from collage.kernels.product.depthwise import Depthwise
 from collage.kernels.product.kernel import Product
+from collage.kernels.product.planar import PlanarProduct
 from collage.kernels.tile import Tile, tile_shapes
 from collage.kernels.translate import Translation, is_elementwise
 from collage.plan.target import Target
@@ -32,11 +33,11 @@ _OPS = ("MatMul", "Gemm", "Conv")
 _BLOCK_FLOATS = 40_000  # of packed rows, which should stay in the second-level cache
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     weights = node.input(1)
-    is_1x1 = weights is not None and (weights.shape or ())[2:] == (1, 1)
+    is_one_tap = node.op == "Conv" and weights is not None and set((weights.shape or ())[2:]) == {1}
     unpadded = not any(node.attributes.get("pads", ()))
-    return is_1x1 and unpadded and node.attributes.get("group", 1) == 1
+    return is_one_tap and unpadded and node.attributes.get("group", 1) == 1
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -49,8 +50,8 @@ def _matrix(node: Node) -> NDArray[Any]:
     """The weights as [depth][column]."""
     weights = constant_weights(node).array()
     if node.op == "Conv":
-        need(_is_pointwise(node), "it is not pointwise")
-        return weights[:, :, 0, 0].T
+        need(is_pointwise(node), "it is not pointwise")
+        return weights.reshape(weights.shape[:2]).T
     need(weights.ndim == 2 and weights.size, "its weights are not one matrix")
     need(not node.attributes.get("transA"), "its rows are transposed")
     return weights.T if node.attributes.get("transB") else weights
@@ -88,7 +89,26 @@ def _depthwise(nodes: Sequence[Node], lanes: int) -> tuple[Depthwise, list[Opera
     return Depthwise(windows, epilogue), [packed, *translation.operands]
 
 
+def _planar_call(region: Region, knobs: Knobs) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    need(not before and set(node.attributes.get("strides", [1])) == {1}, "it cannot be blocked")
+    data, result = node.reads[0], node.outputs[0]
+    translation = Translation(result)
+    add_bias(translation, node)
+    epilogue = epilogue_of(translation, after, result, only_output(region), blocked=False)
+    pixels = shape_of(result)[2:]
+    for shapes, access in zip(translation.shapes, epilogue.operands, strict=True):
+        own = prod(max(shapes, key=sum)[-len(pixels) :])
+        need(own == (prod(pixels) if access.varies else 1), "an operand spans only some pixels")
+    channels, filters = _matrix(node).shape
+    tile = Tile(knobs["rows"], knobs["vectors"], gcd(channels, 4))
+    kernel = PlanarProduct(len(pixels) + 2, channels, filters, tile, knobs["panels"], epilogue)
+    return Call(kernel, [data, lambda: kernel.pack(_matrix(node)), *translation.operands])
+
+
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if "panels" in knobs:
+        return _planar_call(region, knobs)
     before, node, after = anchor_of(region, _OPS)
     lanes, blocked = target.instructions.lanes, node.op == "Conv"
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
@@ -97,8 +117,6 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     translation = Translation(result)
     strides: tuple[int, ...] = ()
     if blocked:
-        fits = fits_blocks(data, depth, target) and fits_blocks(result, columns, target)
-        need(fits, "it cannot be blocked")
         add_bias(translation, node)
         strides = tuple(node.attributes.get("strides", (1, 1)))
     elif node.op == "Gemm":
@@ -123,6 +141,18 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     depth, columns = map(int, _matrix(node).shape)
     rows = prod(shape_of(node.outputs[0])) // columns
     lanes, shapes = target.instructions.lanes, tile_shapes(target.instructions)
+    sides = (node.reads[0], depth), (node.outputs[0], columns)
+    if node.op == "Conv" and not all(fits_blocks(value, size, target) for value, size in sides):
+        planar: list[Knobs] = [
+            {
+                "rows": height,
+                "vectors": vectors,
+                "panels": min(16, 1 + _BLOCK_FLOATS // (depth * vectors * lanes)),
+            }
+            for height, vectors in shapes
+        ]
+        _call(region, planar[0], target)
+        return planar
 
     def variant(strassen: int, block: int, choice: int = 0) -> Knobs:
         def padded_size(shape: tuple[int, int]) -> int:
@@ -136,7 +166,7 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     # Each block reads all the weights, so large ones need more rows to be worth the wait.
     block = min(max(_BLOCK_FLOATS // depth, 96 if depth * columns > 100_000 else 48), 256)
     variants = [variant(0, block), variant(0, 2 * block), variant(0, block, 1)]
-    if min(depth, columns) >= 128 and rows >= 48:
+    if min(depth, columns) >= 192 and rows >= 96:
         halved = [variant(1, 2 * block), variant(1, block), variant(1, 2 * block, 1)]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
     _call(region, variants[0], target)
@@ -157,7 +187,7 @@ def _anchors() -> rules.Rule:
             rules.op("MatMul", rules.anything, rules.constant),
             rules.op("Gemm", rules.anything, rules.constant),
             rules.op(
-                "Conv", rules.either(rules.anything, activated), rules.constant, where=_is_pointwise
+                "Conv", rules.either(rules.anything, activated), rules.constant, where=is_pointwise
             ),
         ),
         lambda region: len(region.outputs) == 1,

@@ -244,18 +244,42 @@ class _Emitter:
             stored = panel * len(kernel.stored) + scheme.weights[0] + product
             weights = (b.tensor(_WEIGHTS) + (stored * kernel.turns + first) * turn_floats).held()
             rows, sums = self._packed_part(scheme, product), self._sum_part(scheme, product)
-            with b.loop(groups) as group:
+            with b.apart(), b.loop(groups) as group:
                 left = (rows + group * self.group_floats + first * self.turn_floats).held()
                 ahead = (weights + turns * (turn_floats + group * share)).held()
+                with b.when(equal(piece, 0)), b.when(product < kernel.halves * scheme.row_parts):
+                    rows_part, half = b.split(product, [0, kernel.halves])
+                    column = (panel * kernel.halves + half) * kernel.width
+                    self._fetch_output((rows_part * groups + group) * tile.rows, column)
                 tile.multiply(
                     b,
-                    lambda row, turn: left + (turn * tile.rows + row) * b.lanes,
+                    lambda row, turn, step: left + (turn * tile.rows + row) * b.lanes + step,
                     weights,
                     turns,
                     lambda row: sums + (group * tile.rows + row) * kernel.width,
                     is_first=equal(piece, 0) if pieces > 1 else None,
                     prefetch=lambda turn: (ahead + turn * share).prefetch(),
                 )
+
+    def _fetch_output(self, row: Expr, column: Expr) -> None:
+        """Ask for a tile's lines of the output and of residuals, so that they come meanwhile."""
+        b, kernel, tile = self.b, self.kernel, self.tile
+        if self.blocked:
+            pixels = self.grid[1] * self.grid[2]
+            image, pixel = b.split(self.first + row, [0, pixels])
+            start = (image * kernel.columns + column) * pixels + pixel * b.lanes
+            runs = [
+                (start + v * b.lanes * pixels, tile.rows * b.lanes) for v in range(tile.vectors)
+            ]
+        else:
+            start = (self.first + row) * kernel.columns + column
+            runs = [(start + i * kernel.columns, kernel.width) for i in range(tile.rows)]
+        output, residuals = b.tensor(self.output), self.epilogue.full_size()
+        for place, floats in runs:
+            for line in range(0, floats, LINE):
+                (output + place + line).prefetch(to_write=True)
+                for residual in residuals:
+                    (residual + place + line).prefetch()
 
     def _add_products(self, scheme: Scheme) -> None:
         if scheme is strassen.WHOLE:
