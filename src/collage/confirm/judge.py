@@ -43,11 +43,10 @@ class Comparison:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Comparison":
-        engines = [Entry(**entry) for entry in fields["engines"]]
-        ratios = {name: Ratio(**fields[name]) for name in ("speedup", "noise")}
-        return Comparison(
-            **fields | ratios | {"engines": engines, "bundle": Entry(**fields["bundle"])}
-        )
+        nested: dict[str, Any] = {name: Ratio(**fields[name]) for name in ("speedup", "noise")}
+        nested["engines"] = [Entry(**entry) for entry in fields["engines"]]
+        nested["bundle"] = Entry(**fields["bundle"])
+        return Comparison(**fields | nested)
 
     @property
     def is_busy(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def read_samples(
     overridable: Sequence[Argument],
 ) -> list[Feeds]:
     is_one = isinstance(sources, Mapping | str | PathLike | np.ndarray)
-    listed: Iterable[object] = [sources] if is_one else sources or ()
+    listed: Any = [sources] if is_one else sources or ()
     samples: list[Feeds] = []
     for number, source in enumerate(listed, 1):
         if isinstance(source, Mapping):
