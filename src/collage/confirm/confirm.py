@@ -18,7 +18,7 @@ from collage.runtime.ort import Feeds
 
 _RACE_SECONDS = 12.0
 _LEAST_GAIN = 1.01
-_PRICE_OF_NOISE = 1.15  # how much faster a cover must be to beat one that is within the tolerance
+_PRICE_OF_NOISE = 1.08  # how much faster a cover must be to beat one that is within the tolerance
 
 
 @dataclass(frozen=True)
