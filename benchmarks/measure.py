@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -70,7 +71,8 @@ def measure(entry: Entry, *, threads: int, batch: int, baselines: bool) -> dict[
             _command("optimize", *options, "--backends", "openvino,ort", "-o", bundles[NO_KERNELS])
             plan = folder / "greedy.json"
             _command("partition", *options, "--strategy=greedy", "--estimator=mock", "-o", plan)
-            _command("build", entry.model, plan, "--cache", folder, "-o", bundles[GREEDY])
+            with suppress(subprocess.CalledProcessError):  # Its cell then says so.
+                _command("build", entry.model, plan, "--cache", folder, "-o", bundles[GREEDY])
         return row | _compare(entry.model, bundles, samples, threads, folder)
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import collage
-from collage.confirm.confirm import _wins
+from collage.confirm.confirm import _is_undecided, _wins
+from collage.confirm.judge import Judge
 from collage.confirm.race import Times
 from collage.confirm.untuned import untuned_sample
 from collage.cost.timing import Ratio
@@ -16,6 +17,14 @@ from tests.nets import Net, graph_of, noise
 def test_a_mix_must_win_beyond_the_noise(seconds, host_against_itself, wins):
     times = Times({"ort": [1.0] * 7, "mix": seconds}, Ratio(*[host_against_itself] * 3))
     assert _wins(times, "mix") == wins
+
+
+@pytest.mark.parametrize(
+    ("seconds", "undecided"), [([0.9] * 5, False), ([0.9] * 4 + [1.2], True), ([1.1] * 5, False)]
+)
+def test_a_likely_gain_that_noise_hides_gets_a_longer_race(seconds, undecided):
+    times = Times({"ort": [1.0] * 5, "mix": seconds}, Ratio(1, 1, 1))
+    assert _is_undecided(times, ["mix"]) == undecided
 
 
 @pytest.mark.parametrize(
@@ -41,3 +50,20 @@ def test_random_ops_are_fixed_for_the_checks_and_live_in_the_bundle(backend, tmp
     session = collage.load(tmp_path)
     assert not np.array_equal(session.run(None, net.feeds), session.run(None, net.feeds))
     assert not any(b"seed" in path.read_bytes() for path in tmp_path.glob("*.onnx"))
+
+
+def test_only_a_clear_win_is_remembered(monkeypatch, tmp_path):
+    net = Net()
+    model = net.model(net.Sin(net.input("x", noise(4, 512))))
+    races = []
+
+    def race(judge, seconds):
+        races.append({"ort": [1.0] * 7, "plan 1": [0.5 if races else 2.0] * 7})
+        return Times(races[-1], Ratio(1, 1, 1))
+
+    monkeypatch.setattr(Judge, "race", race)
+    options = {"inputs": net.feeds, "backends": "tvm", "cache": tmp_path, "strategy": "greedy"}
+    lost, won, again = (collage.optimize(model, estimator="mock", **options) for _ in range(3))
+    assert [result.comparison.speedup.value for result in (lost, won, again)] == [0.5, 2, 2]
+    assert len(races) == 2 and again.comparison == won.comparison
+    assert "from the cache" in again.notes[-1]

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.kernels.harness import assert_agrees, kernel, runnable_isas
+from collage.graph.region import Region
+from tests.kernels.harness import assert_agrees, backend_for, kernel, runnable_isas
 from tests.kernels.test_conv import convolve
-from tests.nets import Net
+from tests.nets import Net, graph_of
 
 
 def codes(dtype, *shape):
@@ -65,3 +66,13 @@ def test_every_output_is_exact(channels, filters, taps, stride, size, qdq):
 @pytest.mark.parametrize("isa", runnable_isas())
 def test_a_deep_layer_at_each_vector_width(isa):
     check(1408, 16, 3, 1, 3, qdq=True, isa=isa)
+
+
+def test_groups_that_share_a_dequantizer_are_each_offered_whole(tmp_path):
+    net, scale, zero = Net(), np.float32(0.1), np.uint8(7)
+    x = net.DequantizeLinear(net.input("x", codes(np.uint8, 1, 32, 6, 6)), scale, zero)
+    weights = net.DequantizeLinear(codes(np.int8, 16, 32, 3, 3), scale, np.int8(0))
+    outputs = [net.QuantizeLinear(net.Conv(x, weights, pads=[n] * 4), scale, zero) for n in (0, 1)]
+    graph = graph_of(net.model(*outputs), net.feeds, tmp_path)
+    offers = [o for o in backend_for().rule().offers(Region.whole(graph)) if o.label == "quantized"]
+    assert sorted(index for offer in offers for index in offer.region.indices) == list(range(8))

@@ -55,7 +55,8 @@ def test_wrong_feeds_raise_and_the_session_goes_on(kind, tmp_path):
 def test_a_declined_call_runs_on_the_host(tmp_path):
     feeds = {"image": IMAGE.copy()}
     feeds["image"][0, 0, 5, 5] = np.inf
-    outputs = collage.load(saved("kernel", tmp_path)).run(None, feeds)
+    with pytest.warns(RuntimeWarning, match="ran on plain ONNX Runtime.*declined"):
+        outputs = collage.load(saved("kernel", tmp_path)).run(None, feeds)
     np.testing.assert_equal(outputs, on_host(convolutions(), feeds))
 
 

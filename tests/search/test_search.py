@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from collage import InputError, rules
 from collage.cost import Invalid, MockEstimator, Seconds
 from collage.plan.target import BackendSpec
+from tests.nets import Net, graph_of, noise
 from tests.search import tiny
 from tests.search.tiny import CHAIN, best, declared, placed, spelt
 
@@ -146,3 +147,18 @@ def test_a_pin_matches_a_node_by_its_own_name():
         tiny.prepared(model, feeds), declared("k", "*"), pins={"/block[0]/act": "ort"}
     )
     assert placed(best(search).candidates) == {"a": "k", "b": "ort", "c": "k"}
+
+
+@pytest.mark.parametrize(("kernel_cost", "alternatives"), [(9, [{"a": "ort", "c": "k"}]), (1, [])])
+def test_a_cover_that_keeps_kernels_from_a_rounding_races_if_it_is_nearly_as_cheap(
+    kernel_cost, alternatives, tmp_path
+):
+    net = Net()
+    x = net.input("x", noise(4))
+    model = net.model(net.Relu(net.Floor(net.Relu(x, out="a"), out="b"), out="c"))
+    estimator = tiny.Priced(lambda c: Seconds(10 if c.on_host else kernel_cost))
+    graph = graph_of(model, net.feeds, tmp_path)
+    search = tiny.search(graph, tiny.backend("k", RELUS), estimator=estimator)
+    first, *others = (placed(p.candidates) for p in search.cheapest(alternatives=True))
+    assert first == {"a": "k", "b": "ort", "c": "k"}
+    assert others[:1] == [{"b": "ort"} | places for places in alternatives]

@@ -1,6 +1,6 @@
 """Costs do not quite add up, so the best covers and each single engine race end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 from collage.bundle.steps import write_steps
@@ -17,6 +17,7 @@ from collage.plan.target import HOST
 from collage.runtime.ort import Feeds
 
 _RACE_SECONDS = 12.0
+_LONG_RACE_SECONDS = 50.0
 _LEAST_GAIN = 1.01
 _PRICE_OF_NOISE = 1.08  # how much faster a cover must be to beat one that is within the tolerance
 
@@ -106,6 +107,8 @@ def _race(
                 entered[name] = position, contender
     has_choice = not obey and bool(entered.keys() - {HOST})
     times = judge.race(min(_RACE_SECONDS if has_choice else 1.0, lab.seconds_left / 4))
+    if has_choice and _is_undecided(times, entered) and lab.seconds_left > 4 * _RACE_SECONDS:
+        times = judge.race(min(_LONG_RACE_SECONDS, lab.seconds_left / 2))
     for name in [name for name in entered if name not in times.rounds]:
         notes.append(f"{name.capitalize()} was dropped: {judge.problem_of(name)}.")
         del entered[name]
@@ -120,6 +123,14 @@ def _race(
         best = HOST
     kept, contender = entered.get(best, (None, host))
     return Verdict(kept, contender, judge.comparison(times, best), notes)
+
+
+def _is_undecided(times: Times, names: Iterable[str]) -> bool:
+    """Whether none has won, though more rounds could well show a gain that is worth having."""
+    raced = [name for name in names if name in times.rounds]
+    speedups = [times.speedup(name, over=HOST) for name in raced]
+    has_promise = any(speedup.value > 1 and speedup.high > 1.05 for speedup in speedups)
+    return has_promise and not any(_wins(times, name) for name in raced)
 
 
 def _wins(times: Times, name: str) -> bool:

@@ -154,22 +154,7 @@ class MeasuredEstimator:
             for instances, cost in zip(pending, skipped, strict=True):
                 yield from _all(instances, cost) if cost else ()
             pending = [each for each, cost in zip(pending, skipped, strict=True) if not cost]
-            rivals = Counter(_heaviest(c.region) for instances in pending for c in instances)
-            taken: set[int] = set()
-            trial, later = [], []
-            for instances in pending:
-                quota = len(instances) // rivals[_heaviest(instances[0].region)]
-                placed: Instances = []
-                for candidate in reversed(instances):
-                    if len(placed) < min(max(quota, 1), _MOST_INSTANCES) and taken.isdisjoint(
-                        candidate.region.indices
-                    ):
-                        placed.append(candidate)
-                        taken.update(candidate.region.indices)
-                if placed:
-                    trial.append((instances, placed))
-                else:
-                    later.append(instances)
+            trial, later = _next_trial(pending)
             if not trial:
                 return
             self._lab.progress(f"Measuring kernels: {len(trial)} now, {len(later)} waiting")
@@ -181,11 +166,11 @@ class MeasuredEstimator:
     def _trial(self, trial: Sequence[tuple[Instances, Instances]]) -> Priced:
         """For each kernel: all its instances, and those that go into this trial."""
         lab = self._lab
-        toolchain, failures = lab.compile(placed[0] for _, placed in trial)
+        toolchain, failures = lab.compile(c for _, placed in trial for c in placed)
         for instances, placed in trial:
-            if placed[0] in failures:
-                yield from _all(instances, Invalid(failures[placed[0]]))
-        trial = [entry for entry in trial if entry[1][0] not in failures]
+            if reasons := [failures[c] for c in placed if c in failures]:
+                yield from _all(instances, Invalid(reasons[0]))
+        trial = [entry for entry in trial if failures.keys().isdisjoint(entry[1])]
         kernels = [candidate for _, placed in trial for candidate in placed]
         if not kernels:
             return
@@ -222,6 +207,28 @@ class MeasuredEstimator:
     def _patience(self) -> float:
         """After this long a trial counts as hung."""
         return max(self._lab.seconds_left / 3, 10 + 5 * self._longest_trial + 30 * self._total)
+
+
+def _next_trial(
+    pending: Sequence[Instances],
+) -> tuple[list[tuple[Instances, Instances]], list[Instances]]:
+    """The kernels that fit one trial, each with the instances that it gets; and the rest."""
+    rivals = Counter(_heaviest(c.region) for instances in pending for c in instances)
+    taken: set[int] = set()
+    trial, later = [], []
+    for instances in pending:
+        fair_share = len(instances) // rivals[_heaviest(instances[0].region)]
+        quota = min(max(fair_share, 1), _MOST_INSTANCES)
+        placed: Instances = []
+        for candidate in reversed(instances):
+            if len(placed) < quota and taken.isdisjoint(candidate.region.indices):
+                placed.append(candidate)
+                taken.update(candidate.region.indices)
+        if placed:
+            trial.append((instances, placed))
+        else:
+            later.append(instances)
+    return trial, later
 
 
 def _heaviest(region: Region) -> int:

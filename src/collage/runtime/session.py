@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from collage.errors import InputError, suggestion
+from collage.errors import InputError, suggestion, summary
 from collage.files import StrPath
 from collage.runtime import ort
 from collage.runtime.feeds import checked
@@ -43,13 +43,15 @@ class Session:
         feeds = input_feed if self._host_checks else checked(input_feed, self._manifest)
         try:
             outputs = self._run(feeds)
-        except Exception:
+        except Exception as error:
             feeds = checked(input_feed, self._manifest)
             if self._is_plain:
                 raise
             # A kernel declines what it is not exact for, and an engine may refuse what the host
             # accepts. The host has the last word, and its error is the one that callers know.
             outputs = self._plain_host()(feeds)
+            message = f"This call ran on plain ONNX Runtime, which is slower: {summary(error)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         if output_names:
             return [outputs[self._names.index(name)] for name in output_names]
         return list(outputs)

@@ -1,0 +1,70 @@
+import time
+from contextlib import contextmanager
+
+from collage.backends.registry import with_backends
+from collage.cost import Candidate, Invalid, Seconds, Unknown
+from collage.cost.lab import open_lab
+from collage.cost.measured import MeasuredEstimator, _next_trial
+from collage.cost.profile import _optimized, _Profiled
+from collage.graph.region import Region
+from collage.plan.target import Target
+from tests.nets import Net, graph_of, noise
+
+
+def chain_of(ops, folder):
+    net = Net()
+    value = net.input("x", noise(64, 512))
+    for op in ops:
+        value = getattr(net, op)(value)
+    return graph_of(net.model(value), net.feeds, folder), net.feeds
+
+
+def on_tvm(graph, index, variant=()):
+    return Candidate(Region.of(graph, [index]), "tvm", "chain", variant)
+
+
+@contextmanager
+def estimator_for(graph, feeds, budget):
+    target, deadline = with_backends(Target(threads=1), ["tvm"]), time.monotonic() + budget
+    with open_lab(target, graph.folder, graph.folder, None, deadline) as lab:
+        yield MeasuredEstimator(graph, [feeds], lab)
+
+
+def test_a_repeated_layer_tries_its_variants_in_one_trial(tmp_path):
+    graph, _ = chain_of(["Sin"] * 4, tmp_path)
+    pending = [[on_tvm(graph, i, (("knob", knob),)) for i in range(4)] for knob in range(5)]
+    trial, later = _next_trial(pending)
+    assert sorted(c.region.first for _, placed in trial for c in placed) == [0, 1, 2, 3]
+    assert [instances for instances, _ in trial] == pending[:4] and later == pending[4:]
+
+
+def test_a_kernel_that_fails_in_a_trial_spoils_no_other(tmp_path):
+    graph, feeds = chain_of(["Sin", "Cos", "Sin"], tmp_path)
+    candidates = [on_tvm(graph, index) for index in range(3)]
+    with estimator_for(graph, feeds, budget=600) as estimator:
+        backend = estimator._lab.backends["tvm"]
+        symbol = backend.symbol(backend.call(candidates[1]).kernel)
+        estimator._lab.cache.put("object", symbol, "spoilt", b"not an object file")
+        costs = dict(estimator.estimate(candidates))
+    assert [type(costs[candidate]) for candidate in candidates] == [Seconds, Invalid, Seconds]
+    assert costs[candidates[0]] == costs[candidates[2]]
+
+
+def test_past_the_budget_a_cost_is_unknown_and_not_settled(tmp_path):
+    graph, feeds = chain_of(["Sin"], tmp_path)
+    with estimator_for(graph, feeds, budget=0) as estimator:
+        [(_, cost)] = estimator.estimate([on_tvm(graph, 0)])
+    assert isinstance(cost, Unknown) and "budget" in cost.reason and not cost.settled
+
+
+def test_the_hosts_fused_and_blocked_nodes_are_traced_to_their_own(tmp_path):
+    net = Net()
+    value = net.input("x", noise(1, 16, 8, 8))
+    for seed in range(3):
+        value = net.Relu(net.Conv(value, noise(16, 16, 3, 3, seed=seed), pads=[1] * 4))
+    graph = graph_of(net.model(value), net.feeds, tmp_path)
+    profiled = _Profiled(_optimized(graph), 1, None)
+    for _ in range(2):
+        profiled.session.run(None, net.feeds)
+    groups = profiled.finish(graph, [], samples=1).groups
+    assert {tuple(sorted(group)) for group in groups} == {(0, 1), (2, 3), (4, 5)}
