@@ -162,3 +162,13 @@ def test_a_cover_that_keeps_kernels_from_a_rounding_races_if_it_is_nearly_as_che
     first, *others = (placed(p.candidates) for p in search.cheapest(alternatives=True))
     assert first == {"a": "k", "b": "ort", "c": "k"}
     assert others[:1] == [{"b": "ort"} | places for places in alternatives]
+
+
+def test_the_cover_without_engines_races_however_cheap_an_engine_seems():
+    prices = {"ort": 10, "k": 5, "e": 0.1}
+    estimator = tiny.Priced(lambda c: Seconds(prices[c.backend]))
+    kernels, engine = (tiny.backend(name, RELUS) for name in "ke")
+    type(engine).kind = "engine"
+    search = tiny.search(tiny.graph(CHAIN), kernels, engine, estimator=estimator)
+    covers = [placement.candidates for placement in search.cheapest(alternatives=True)]
+    assert [{c.backend for c in cover} for cover in covers] == [{"e"}, {"k"}]

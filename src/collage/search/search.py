@@ -96,23 +96,25 @@ class Search:
     def _alternatives(
         self, best: list[Candidate], costs: Mapping[Candidate, Cost]
     ) -> list[list[Candidate]]:
-        """Covers of nearly the same cost: more exact, without engines, or without kernels."""
+        """The cover without engines; and if nearly as cheap, one more exact or without kernels."""
         graph, backends = self.offers.graph, self.offers.backends
         delicate: set[int] = set()  # nodes whose rounding errors may tip a later decision
         for node in reversed(graph.nodes):
             if node.index in delicate or is_discontinuous(node):
                 delicate.update(graph.predecessors[node.index])
-        filters: list[Callable[[Candidate], bool]] = [
-            lambda c: c.on_host or delicate.isdisjoint(c.region.indices),
-            lambda c: backends[c.backend].kind != "engine",
-            lambda c: backends[c.backend].kind != "kernel",
+        # An engine's price rests on a few noisy rounds, so a cover without engines always races.
+        views: list[tuple[Callable[[Candidate], bool], float]] = [
+            (lambda c: backends[c.backend].kind != "engine", math.inf),
+            (lambda c: c.on_host or delicate.isdisjoint(c.region.indices), _CLOSE),
+            (lambda c: backends[c.backend].kind != "kernel", _CLOSE),
         ]
         covers = [best]
-        for allows in (allows for allows in filters if not all(map(allows, best))):
+        for allows, dearest in (view for view in views if not all(map(view[0], best))):
             other = cheapest_cover(len(graph.nodes), {c: costs[c] for c in costs if allows(c)})
             if other and other.candidates not in covers:
-                covers.append(other.candidates)
-        return [cover for cover in covers[1:] if self._weight(cover) <= _CLOSE * self._weight(best)]
+                is_close = self._weight(other.candidates) <= dearest * max(self._weight(best), 1)
+                covers += [other.candidates] * is_close
+        return covers[1:]
 
     def _all_valid(self, candidates: Sequence[Candidate]) -> bool:
         """Price those that are new, and refuse the invalid ones."""
