@@ -3,7 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.kernels.harness import assert_agrees, kernel, reference, runnable_isas
+from tests.kernels.harness import (
+    assert_agrees,
+    backend_for,
+    kernel,
+    offered,
+    reference,
+    runnable_isas,
+)
 from tests.kernels.test_conv import convolve
 from tests.nets import Net, noise
 
@@ -82,7 +89,8 @@ def test_depthwise_in_front_of_pointwise(channels, taps, stride, dilation, size)
 
 def test_strassen_declines_features_of_very_different_scales():
     net, scales = Net(), np.where(np.arange(64) == 5, 1e6, 1).astype(np.float32)
-    model = net.model(net.MatMul(net.input("x", noise(96, 64)), noise(64, 64) / scales[:, None]))
+    weights = noise(64, 256) / scales[:, None]  # which fill both halves of the widest panel
+    model = net.model(net.MatMul(net.input("x", noise(96, 64)), weights))
     feeds = {"x": net.feeds["x"] * scales}
     with kernel(model, net.feeds, "product", **knobs(0)) as run:
         assert_agrees(run, [(feeds, reference(model, feeds))], TOLERANCE)
@@ -98,4 +106,45 @@ def test_an_infinity_stays_in_its_row():
     model = net.model(net.MatMul(net.input("x", noise(20, 13)), noise(13, 21)))
     net.feeds["x"][4, 2] = np.inf
     with kernel(model, net.feeds, "product", **knobs(0)) as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+
+
+def in_16_bits(weights, storage):
+    if storage == "bfloat16":
+        return (weights.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    return weights.astype(storage).astype(np.float32)
+
+
+@pytest.mark.parametrize("isa", runnable_isas())
+@pytest.mark.parametrize(
+    ("strassen", "storage"), [(0, "float32"), (1, "float32"), (0, "bfloat16"), (0, "float16")]
+)
+def test_every_small_number_of_rows(isa, strassen, storage):
+    if (isa, storage) == ("sse4", "float16"):
+        pytest.skip("it has no instruction that widens float16")
+    net = Net()
+    weights = in_16_bits(noise(215, 75) / 15, storage)
+    weights[0, :2] = 2.0**-24, -0.0  # the least float16, which is subnormal
+    model = net.model(net.Relu(net.MatMul(net.input("x", noise(1, 215), [None, 215]), weights)))
+    cases = [{"x": noise(rows, 215)} for rows in (*range(1, 15), 50, 1, 200)]
+    with kernel(model, net.feeds, "product", isa=isa, storage=storage, **knobs(strassen)) as run:
+        assert_agrees(run, [(feeds, reference(model, feeds)) for feeds in cases], TOLERANCE)
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float16"])
+@pytest.mark.parametrize("spoiled", [None, 0, -1])
+def test_weights_are_narrowed_only_where_every_one_is_exact(storage, spoiled, tmp_path):
+    net, weights = Net(), in_16_bits(noise(400, 300), storage)
+    if spoiled is not None:
+        weights[spoiled, spoiled] = np.nextafter(np.float32(1), np.float32(2))
+    model = net.model(net.MatMul(net.input("x", noise(1, 400)), weights))
+    candidates = offered(model, net.feeds, "product", tmp_path, backend_for("avx2"))
+    storages = {dict(candidate.variant).get("storage") for candidate in candidates}
+    assert storages == ({None, storage} if spoiled is None else {None})
+
+
+def test_pointwise_convolution_with_narrow_weights():
+    net, weights = Net(), in_16_bits(noise(48, 144, 1, 1), "bfloat16")
+    model = net.model(net.Conv(net.input("x", noise(2, 144, 9, 7)), weights))
+    with kernel(model, net.feeds, "product", storage="bfloat16") as run:
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)

@@ -6,6 +6,7 @@ of each row, and multiplies it into one row of a packed panel.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 
 from collage.kernels import words
 from collage.kernels.builder import Builder, Expr, Pointer, choose, divide_up, equal, least, negated
@@ -14,6 +15,7 @@ from collage.kernels.vector import fma, splat
 from collage.plan.machine import Isa
 
 LINE = 16  # floats in a cache line
+_UNROLLED = 4  # steps, with 32 registers: over more, LLVM loads so far ahead that it spills
 
 
 def spread(floats: int) -> int:
@@ -36,7 +38,7 @@ class Tile:
     def multiply(
         self,
         b: Builder,
-        left: Callable[[int, Expr, int], Pointer],
+        left: Callable[[int, Expr, Expr], Pointer],
         panel: Pointer,
         turns: Expr,
         sums: Callable[[int], Pointer],
@@ -51,20 +53,18 @@ class Tile:
         lanes, width = b.lanes, self.vectors * b.lanes
         cells = [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
         totals = {cell: b.variable(splat(b, 0.0)) for cell in cells}
+        unrolled = self.steps if b.isa.registers < 32 else gcd(self.steps, _UNROLLED)
         with b.loop(turns) as turn:
             prefetch(turn)
-            values = {cell: totals[cell].get() for cell in cells}
-            for step in range(self.steps):
-                line = panel + (turn * self.steps + step) * width
-                weights = [(line + vector * lanes).load() for vector in range(self.vectors)]
-                for row in range(self.rows):
-                    number = b.let(splat(b, left(row, turn, step)[0]))
-                    for vector, weight in enumerate(weights):
-                        values[row, vector] = self._multiply_add(
-                            b, number, weight, values[row, vector]
-                        )
-            for cell in cells:
-                totals[cell].set(values[cell])
+            with b.loop(self.steps // unrolled) as part:
+                for step in (part * unrolled + i for i in range(unrolled)):
+                    line = panel + (turn * self.steps + step) * width
+                    weights = [(line + vector * lanes).load() for vector in range(self.vectors)]
+                    for row in range(self.rows):
+                        number = b.let(splat(b, left(row, turn, step)[0]))
+                        for vector, weight in enumerate(weights):
+                            total = totals[row, vector]
+                            total.set(self._multiply_add(b, number, weight, total.get()))
         places = {(row, vector): sums(row) + vector * lanes for row, vector in cells}
         if is_first is not None:
             with b.when(negated(is_first)):

@@ -30,6 +30,7 @@ from collage.kernels.builder import (
     least,
 )
 from collage.kernels.family import round_up
+from collage.kernels.tasks import tasks_for
 from collage.kernels.tile import Tile, for_row_groups, spread
 from collage.kernels.tir import tirx
 from collage.kernels.vector import bits_of, to_codes
@@ -85,14 +86,10 @@ class _Emitter:
             own_rows = b.let(prod(own_grid, start=index(1)))
             b.require(any_of(equal(own_rows, 1), equal(own_rows, rows)))
             self.row_steps.append(b.let(choose(equal(own_rows, 1), 0, own_columns)))
-        blocks, chunks = b.let(divide_up(rows, kernel.block)), -(-kernel.columns // self.chunk)
-        even = least(rows, divide_up(blocks, b.threads) * b.threads)
-        blocks = b.let(choose(blocks > 1, even, blocks))
-        splits = b.let(choose(blocks >= 8 * b.threads, 1, min(chunks, 12 * b.threads)))
-        b.launch(shape, blocks * splits, self.sums.offset + kernel.block * self.chunk)
+        tasks = tasks_for(b, rows, 1, kernel.block, -(-kernel.columns // self.chunk))
+        b.launch(shape, tasks.count, self.sums.offset + kernel.block * self.chunk)
 
-        block, split = b.split(b.task, [blocks, splits])
-        self.first, end = (b.let(divide(rows * (block + i), blocks)) for i in (0, 1))
+        block, (self.first, end), chunks = tasks.own()
         self.rows = b.let(end - self.first)
         with b.unless_scratch_holds(block), b.loop(self.rows) as row:
             codes = b.tensor(_INPUT, "uint8").at((self.first + row) * kernel.depth)
@@ -100,7 +97,7 @@ class _Emitter:
                 word, per_word = vector * b.lanes, kernel.tile.per_word
                 packed = b.scratch + row * spread(self.words) + word
                 packed.store(words.read(b, codes + word * per_word, per_word))
-        with b.loop(*(b.let(divide(chunks * (split + i), splits)) for i in (0, 1))) as chunk:
+        with b.loop(*chunks) as chunk:
             start = b.let(chunk * self.chunk)
             count = b.let(least(self.chunk, kernel.columns - start))
             with b.loop(divide_up(count, self.width)) as panel:

@@ -23,6 +23,7 @@ from collage.kernels.family import (
     shape_of,
 )
 from collage.kernels.product.kernel import Product
+from collage.kernels.product.narrow import FLOAT32, exact_storage
 from collage.kernels.product.planar import PlanarProduct
 from collage.kernels.tile import Tile, tile_shapes
 from collage.kernels.translate import Translation, is_elementwise
@@ -30,6 +31,7 @@ from collage.plan.target import Target
 
 _OPS = ("MatMul", "Gemm", "Conv")
 _BLOCK_FLOATS = 40_000  # of packed rows, which should stay in the second-level cache
+_NARROWED_WEIGHTS = 100_000  # Fewer may stay in the cache from one call to the next.
 
 
 def is_pointwise(node: Node) -> bool:
@@ -103,9 +105,9 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     epilogue = epilogue_of(translation, after, result, output, blocked=blocked)
     tile = Tile(knobs["rows"], knobs["vectors"], lanes)
     shape = len(shape_of(data)), depth, columns
-    halves = 1 + knobs["strassen"]
+    halves, storage = 1 + knobs["strassen"], knobs.get("storage", FLOAT32)
     kernel = Product(
-        *shape, tile, knobs["block"], halves, epilogue, destination, strides, depthwise
+        *shape, tile, knobs["block"], halves, epilogue, destination, strides, depthwise, storage
     )
     return Call(
         kernel,
@@ -149,6 +151,11 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     if min(depth, columns) >= 192 and rows >= 96:
         halved = [variant(1, 2 * block), variant(1, block), variant(1, 2 * block, 1)]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
+    storage = exact_storage(constant_weights(node), target.instructions)
+    if storage != FLOAT32 and depth * columns >= _NARROWED_WEIGHTS:
+        # Widening costs a little arithmetic, which only a few rows have time to spare for.
+        fewest_rows = min(map(prod, node.outputs[0].observed)) // columns
+        variants.insert(0 if fewest_rows < 96 else 2, {**variant(0, block), "storage": storage})
     _call(region, variants[0], target)
     return variants
 

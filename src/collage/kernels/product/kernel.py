@@ -4,12 +4,15 @@ The weights are packed in panels a register tile wide. A block of rows is packed
 meets one panel after another. A pointwise convolution works in the host's blocked layout, where a
 row is a pixel; a depthwise convolution in front of it is computed as the rows are packed.
 
+Many rows take a panel in pieces, and fetch the next piece meanwhile. A few rows cannot hide that,
+so they read it in streams, as do weights that are stored in 16 bits.
+
 Knobs: `rows` and `vectors` of the register tile; `block`, the most rows that are packed at once;
-`strassen`, whether to take Strassen's seven products of halves.
+`strassen`, whether to take Strassen's seven products of halves; `storage`, the weights' type.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -34,7 +37,10 @@ from collage.kernels.builder import (
 from collage.kernels.depthwise.blocked import Depthwise
 from collage.kernels.destination import Destination
 from collage.kernels.product import strassen
+from collage.kernels.product.narrow import FLOAT32, narrowed, stored_weights
 from collage.kernels.product.strassen import Scheme, Signs
+from collage.kernels.product.streams import multiply_in_streams
+from collage.kernels.tasks import tasks_for
 from collage.kernels.tile import LINE, Tile
 from collage.kernels.vector import first_lane, fma, splat, total, weighted
 
@@ -43,7 +49,7 @@ _INPUT, _WEIGHTS, _EPILOGUE = range(3)
 # that fits the first level is too shallow to pay for its sums' loads and stores.
 _PANEL_FLOATS = {1: 4096, 2: 24_576}
 _FETCHING_GROUPS = 10  # are enough to fetch the next piece whole
-_FEW_ROWS = 40
+_STRASSEN_ROWS = 40  # Fewer take four products of whole rows.
 # Strassen's products cancel each other. Where their squares outweigh the result's by more than
 # this, as when features of very different scales are added, the call is declined.
 _MOST_CANCELLED = 1024.0
@@ -61,6 +67,7 @@ class Product:
     destination: Destination
     strides: tuple[int, ...] = ()  # of a pointwise convolution
     depthwise: Depthwise | None = None  # Its weights follow the epilogue's operands.
+    storage: str = FLOAT32
 
     @property
     def width(self) -> int:
@@ -79,7 +86,7 @@ class Product:
     def stored(self) -> Signs:
         return strassen.STORED_WEIGHTS if self.halves == 2 else ((1,),)
 
-    def pack(self, weights: NDArray[Any]) -> NDArray[np.float32]:
+    def pack(self, weights: NDArray[Any]) -> NDArray[Any]:
         """From [depth][column] to [panel][stored sum][depth][width]."""
         halves, depth = self.halves, self.turns * self.tile.steps
         padded = np.zeros((halves * depth, self.panels * halves * self.width), np.float32)
@@ -92,7 +99,7 @@ class Product:
             for part in np.flatnonzero(signs):
                 add = np.add if signs[part] > 0 else np.subtract
                 add(packed[:, number], parts[divmod(part, halves)], out=packed[:, number])
-        return packed.ravel()
+        return narrowed(packed.ravel(), self.storage)
 
     def emit(self, b: Builder) -> None:
         _Emitter(self, b).emit()
@@ -125,28 +132,27 @@ class _Emitter:
         self.sums: Pointer = (
             self.packed + kernel.halves * kernel.block // self.tile.rows * self.group_floats
         )
+        self.weight_floats = b.lanes * kernel.width  # in a turn
         self.sum_floats = kernel.block * kernel.width
+        self.weights = stored_weights(b, _WEIGHTS, kernel.storage)
 
     def emit(self) -> None:
         b, kernel = self.b, self.kernel
         unit = self.tile.rows * kernel.halves
         rows = b.let(prod(self.grid, start=index(1)))
-        units, blocks = b.let(divide_up(rows, unit)), b.let(divide_up(rows, kernel.block))
-        even = least(units, divide_up(blocks, b.threads) * b.threads)
-        blocks = b.let(choose(blocks > 1, even, blocks))
-        splits = b.let(choose(blocks >= 8 * b.threads, 1, min(kernel.panels, 12 * b.threads)))
+        tasks = tasks_for(b, rows, unit, kernel.block, kernel.panels)
         scratch_floats = self.sums.offset + kernel.halves**2 * self.sum_floats
-        b.launch(self.destination.shape, blocks * splits, scratch_floats)
+        b.launch(self.destination.shape, tasks.count, scratch_floats)
 
-        block, split = b.split(b.task, [blocks, splits])
-        self.first, end = (b.let(divide(units * (block + i), blocks) * unit) for i in (0, 1))
+        block, units, panels = tasks.own()
+        self.first, end = (b.let(count * unit) for count in units)
         self.rows = b.let(least(end, rows) - self.first)
         self.squares = [b.variable(splat(b, 0.0)) for _ in ("products", "results")]
         with b.unless_scratch_holds(block):
             self._pack(end - self.first)
             for scheme in self._schemes():
                 self._add_rows(scheme)
-        with b.loop(*(b.let(divide(kernel.panels * (split + i), splits)) for i in (0, 1))) as panel:
+        with b.loop(*panels) as panel:
             for scheme in self._schemes():
                 self._multiply(scheme, panel)
                 self._add_products(scheme)
@@ -162,7 +168,7 @@ class _Emitter:
         if self.kernel.halves == 1:
             yield strassen.WHOLE
             return
-        with self.b.when(self.rows < _FEW_ROWS):
+        with self.b.when(self.rows < _STRASSEN_ROWS):
             yield strassen.FOUR_PRODUCTS
         with self.b.otherwise():
             yield strassen.SEVEN_PRODUCTS
@@ -233,9 +239,39 @@ class _Emitter:
                 place.store(weighted(b, signs, values))
 
     def _multiply(self, scheme: Scheme, panel: Expr) -> None:
+        is_narrow = self.kernel.storage != FLOAT32
+        heights = [1, 2] if is_narrow else [1, 2, self.tile.rows]
+        with ExitStack() as branches:
+            for height in heights if not self.blocked and scheme.row_parts == 1 else ():
+                with self.b.when(self.rows <= height):
+                    self._multiply_in_streams(scheme, panel, height)
+                branches.enter_context(self.b.otherwise())
+            if is_narrow:
+                self._multiply_in_streams(scheme, panel, self.tile.rows)
+            else:
+                self._multiply_in_pieces(scheme, panel)
+
+    def _stored(self, scheme: Scheme, panel: Expr, product: Expr, turn: Expr = 0) -> Pointer:
+        stored = panel * len(self.kernel.stored) + scheme.weights[0] + product
+        return self.weights.at((stored * self.kernel.turns + turn) * self.weight_floats)
+
+    def _multiply_in_streams(self, scheme: Scheme, panel: Expr, height: int) -> None:
+        b, kernel, groups = self.b, self.kernel, self._groups(scheme)
+        with b.apart(), b.loop(len(scheme.weights)) as product, b.loop(groups) as group:
+            rows = self._packed_part(scheme, product).at(group * self.group_floats)
+            sums = self._sum_part(scheme, product).at(group * self.tile.rows * kernel.width)
+            multiply_in_streams(
+                b,
+                replace(self.tile, rows=height),
+                lambda row, turn, step: rows + turn * self.turn_floats + row * b.lanes + step,
+                self._stored(scheme, panel, product),
+                kernel.turns,
+                lambda row: sums + row * kernel.width,
+            )
+
+    def _multiply_in_pieces(self, scheme: Scheme, panel: Expr) -> None:
         b, kernel, tile, groups = self.b, self.kernel, self.tile, self._groups(scheme)
-        turn_floats = b.lanes * kernel.width
-        level = 1 if b.lanes < 16 else 2
+        turn_floats, level = self.weight_floats, 1 if b.lanes < 16 else 2
         pieces = -(-kernel.turns * turn_floats // _PANEL_FLOATS[level])
         # The groups fetch the next piece of the weights in equal shares.
         lines = max(1, round(turn_floats / LINE / _FETCHING_GROUPS))
@@ -248,8 +284,7 @@ class _Emitter:
         with b.loop(len(scheme.weights)) as product, b.loop(pieces) as piece:
             first = b.let(divide(kernel.turns * piece, pieces))
             turns = b.let(divide(kernel.turns * (piece + 1), pieces) - first)
-            stored = panel * len(kernel.stored) + scheme.weights[0] + product
-            weights = (b.tensor(_WEIGHTS) + (stored * kernel.turns + first) * turn_floats).held()
+            weights = self._stored(scheme, panel, product, first)
             rows, sums = self._packed_part(scheme, product), self._sum_part(scheme, product)
             with b.apart(), b.loop(groups) as group:
                 left = (rows + group * self.group_floats + first * self.turn_floats).held()
@@ -294,7 +329,8 @@ class _Emitter:
             return
         b = self.b
         parts = [self._sum_part(scheme, part) for part in range(len(scheme.weights))]
-        with b.loop(self._groups(scheme) * (self.tile.rows * self.tile.vectors)) as i:
+        rows = self.rows if scheme.row_parts == 1 else self._groups(scheme) * self.tile.rows
+        with b.loop(rows * self.tile.vectors) as i:
             products = [(part + i * b.lanes).load() for part in parts]
             results = [weighted(b, signs, products) for signs in scheme.results]
             for part, result in zip(parts, results, strict=False):
