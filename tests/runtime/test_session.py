@@ -73,6 +73,26 @@ def test_a_changed_cut_or_missing_file_is_named(pattern, tmp_path):
         collage.load(file.parent)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest["outputs"].reverse(),
+        lambda manifest: manifest["steps"].pop(),
+        lambda manifest: manifest["steps"][0]["outputs"].append("image"),
+        lambda manifest: manifest["inputs"][0]["shape"].__setitem__(1, None),
+    ],
+)
+def test_a_changed_manifest_is_named(change, tmp_path):
+    file = saved("mixed", tmp_path) / "manifest.json"
+    manifest = json.loads(file.read_text())
+    file.write_text(json.dumps(manifest, indent=4, sort_keys=True))  # Its layout does not count.
+    assert is_right(collage.load(file.parent).run(None, FEEDS))
+    change(manifest)
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"manifest\.json is damaged"):
+        collage.load(file.parent)
+
+
 def test_what_is_no_bundle_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a bundle"):
         collage.load(tmp_path)

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from collage.errors import InputError
-from collage.files import read_text, sha256
+from collage.files import digest, read_text, sha256
 from collage.plan.machine import fits_here, this_isa
 from collage.runtime import ort
 
 FORMAT = 1
 FILE = "manifest.json"
+# A change to these could give wrong answers. One to the rest is harmless, or fails another check.
+_WIRING = ("inputs", "overridable", "outputs", "steps", "source", "frozen")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         document = {"collage_bundle": FORMAT, **asdict(self)}
+        document["checksum"] = _checksum(document)
         (folder / FILE).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     def misfit(self) -> str | None:
@@ -82,6 +86,10 @@ class Manifest:
                 raise InputError(f"{folder / part} {problem}: copy or build the bundle again.")
 
 
+def _checksum(document: Mapping[str, Any]) -> str:
+    return digest(json.dumps([document.get(key) for key in _WIRING], sort_keys=True))
+
+
 def installed_version(distribution: str) -> str | None:
     if distribution == "onnxruntime":  # It comes under several names, such as onnxruntime-gpu.
         return ort.VERSION
@@ -102,6 +110,8 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         document = json.loads(text)
         if (version := document.pop("collage_bundle")) == FORMAT:
+            if document.pop("checksum", None) not in (None, _checksum(document)):
+                raise ValueError
             for key in ("inputs", "overridable", "outputs"):
                 document[key] = [Argument(**entry) for entry in document[key]]
             document["steps"] = [Step(**entry) for entry in document["steps"]]
