@@ -8,7 +8,7 @@ from collage.cli.main import main
 from collage.confirm import judge
 from collage.confirm.confirm import _wins
 from collage.confirm.judge import Judge
-from collage.confirm.race import Times, combined, run_race
+from collage.confirm.race import Times, combined, heats_of, run_race
 from collage.cost import crowding, timing
 from collage.cost.lab import Lab
 from collage.cost.timing import Ratio
@@ -93,9 +93,30 @@ def test_a_crowded_race_warns_needs_a_wide_margin_and_is_not_remembered(optimize
         assert "the machine was busy" in printed and f"Share of time: {winner} 100%" in printed
 
 
-def test_a_large_models_contenders_race_the_host_one_at_a_time(optimize, monkeypatch):
+@pytest.mark.parametrize(
+    ("gigabytes", "heats"),
+    [
+        ([0.1] * 6, [[0, 1, 2, 3, 4, 5]]),
+        ([0.6, 0.6, 0.6, 1.05, 0.6], [[0, 1, 2], [0, 3, 4]]),
+        ([4, 4, 4, 7, 20], [[0, 1], [0, 2], [0, 3], [0, 4]]),
+        ([4], [[0]]),
+    ],
+)
+def test_contenders_share_a_heat_while_they_fit_in_memory(gigabytes, heats):
+    contenders = [
+        SimpleNamespace(number=number, size=lambda size=size: size * 1e9)
+        for number, size in enumerate(gigabytes)
+    ]
+    assert [[one.number for one in heat] for heat in heats_of(contenders)] == heats
+
+
+def pairs(contenders):
+    return [[contenders[0], one] for one in contenders[1:]]
+
+
+def test_a_large_models_contenders_race_in_heats(optimize, monkeypatch):
     heats = []
-    monkeypatch.setattr(judge, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(judge, "heats_of", pairs)
     monkeypatch.setattr(judge, "combined", lambda raced: heats.extend(raced) or combined(raced))
     monkeypatch.setattr(Lab, "seconds_left", -3600)  # Such a model overruns its budget.
     optimize()

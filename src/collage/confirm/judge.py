@@ -15,6 +15,7 @@ from collage.confirm.race import (
     Times,
     combined,
     engine_alone,
+    heats_of,
     host_noise,
     outputs_of,
     run_race,
@@ -30,7 +31,6 @@ BUNDLE = "bundle"
 _PEER_LIMIT = 0.01  # An engine that is further off than this does not count as a rival.
 _BUSY = 0.1  # The host is this far from itself only on a busy machine.
 CROWDED = 0.2  # Other programs take this share of the cores only on a busy machine.
-_LARGE_MODEL = 1e9  # bytes; from here on, only two contenders are in memory at a time
 
 
 @dataclass(frozen=True)
@@ -151,9 +151,10 @@ class Judge:
         return self._race(list(self._racing.values()), seconds)
 
     def _race(self, contenders: Sequence[Contender], seconds: float) -> Times:
-        if len(contenders) > 2 and self._lab.workers.call(self._host.size) > _LARGE_MODEL:
-            host, *others = contenders
-            return combined([self._race([host, one], seconds / len(others)) for one in others])
+        heats = self._lab.workers.call(heats_of, contenders)
+        return combined([self._heat(heat, seconds / len(heats)) for heat in heats])
+
+    def _heat(self, contenders: Sequence[Contender], seconds: float) -> Times:
         patience = max(seconds, 0) + len(contenders) * self._patience  # The budget may be overrun.
         arguments = contenders, self._samples, self._threads, seconds
         return self._lab.workers.call_within(patience, run_race, *arguments)

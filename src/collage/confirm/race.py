@@ -68,6 +68,18 @@ def engine_alone(backend: EngineBackend, host: Contender, folder: Path) -> Conte
     return Contender(backend.name, folder, [step], host.outputs)
 
 
+def heats_of(contenders: Sequence[Contender]) -> list[list[Contender]]:
+    """Groups that fit in memory together. The first contender, the host, is in each."""
+    host, *others = contenders
+    room = 2.5 * host.size() + 1e9  # Loading needs the rest of 4 times the model plus 2 GB.
+    heats = [[host]]
+    for contender in others:
+        if len(heats[-1]) > 1 and sum(c.size() for c in (*heats[-1], contender)) > room:
+            heats.append([host])
+        heats[-1].append(contender)
+    return heats
+
+
 def run_race(
     contenders: Sequence[Contender], samples: Sequence[Feeds], threads: int, seconds: float
 ) -> Times:
