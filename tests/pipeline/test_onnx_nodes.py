@@ -16,10 +16,12 @@ from onnx.numpy_helper import from_array
 
 import collage
 from collage.confirm.accuracy import worst_error
+from collage.cost.workers import Workers
 from tests.nets import on_host
 from tests.pipeline.backends import BACKENDS, GREEDY
 
-SAMPLE = 6
+SAMPLE = 40
+OPTIONS = GREEDY | {"budget": 1, "threads": 1}
 
 
 @cache
@@ -64,13 +66,32 @@ def with_constants(model, feeds):
     return model, feeds
 
 
-@pytest.mark.usefixtures("onednn")
-@pytest.mark.parametrize("backend", [*BACKENDS, "dnnl"])
-def test_node(number, backend, tmp_path):
-    case, feeds = passing(10 * SAMPLE if number < SAMPLE else None)[number]
-    is_kernel = backend in ("tvm", "dnnl")
-    model, feeds = with_constants(case.model, feeds) if is_kernel else (case.model, feeds)
-    options = GREEDY | {"budget": 1, "threads": 1}
-    collage.optimize(model, inputs=[feeds], backends=[backend], **options).save(tmp_path)
-    outputs = collage.load(tmp_path).run(None, feeds)
-    assert worst_error(outputs, case.data_sets[0][1]) <= case.rtol, case.name
+def trials(model, feeds):
+    """One for each backend that takes a part. The others would all give the host's bundle."""
+    found = []
+    for backend in (backends := [*BACKENDS, "dnnl"]):
+        own, sample = with_constants(model, feeds) if backend in ("tvm", "dnnl") else (model, feeds)
+        plan = collage.partition(own, inputs=[sample], backends=[backend], **OPTIONS)
+        if any(region.backend == backend for region in plan.regions):
+            found.append((own, sample, [backend]))
+    return found or [(model, feeds, backends)]
+
+
+@pytest.fixture(scope="module")
+def lasting_workers(onednn, tmp_path_factory):
+    """Starting a worker takes longer than a case does."""
+    workers = Workers(tmp_path_factory.mktemp("workers"), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "close", lambda: None)
+        patch.setattr("collage.cost.lab.Workers", lambda folder, count: workers)
+        yield
+    workers.close()
+
+
+@pytest.mark.usefixtures("lasting_workers")
+def test_node(number, tmp_path):
+    case, given = passing(10 * SAMPLE if number < SAMPLE else None)[number]
+    for model, feeds, backends in trials(case.model, given):
+        collage.optimize(model, inputs=[feeds], backends=backends, **OPTIONS).save(tmp_path)
+        outputs = collage.load(tmp_path).run(None, feeds)
+        assert worst_error(outputs, case.data_sets[0][1]) <= case.rtol, (case.name, backends)
