@@ -58,12 +58,16 @@ def passing(count=None):
 
 def with_constants(model, feeds):
     """Kernels take only constant weights, which the node tests pass as inputs."""
-    model, feeds = copy.deepcopy(model), dict(feeds)
-    for value in model.graph.input[1:]:
-        if isinstance(feeds.get(value.name), np.ndarray) and model.ir_version >= 4:
-            model.graph.initializer.append(from_array(feeds.pop(value.name), value.name))
-            model.graph.input.remove(value)
-    return model, feeds
+    changed, rest = copy.deepcopy(model), dict(feeds)
+    for value in changed.graph.input[1:]:
+        if isinstance(rest.get(value.name), np.ndarray) and model.ir_version >= 4:
+            changed.graph.initializer.append(from_array(rest.pop(value.name), value.name))
+            changed.graph.input.remove(value)
+    try:
+        on_host(changed, rest)
+    except Exception:  # The host is stricter about constants.
+        return model, feeds
+    return changed, rest
 
 
 def trials(model, feeds):

@@ -146,30 +146,31 @@ def _add_kernel(
     if all(value.name != output.name for value in graph.output):
         graph.value_info.append(described(output))
     if result != output.name:
-        _restore_layout(graph, result, output, is_blocked=call.blocked_output)
+        _restore_layout(graph, result, output, library.block if call.blocked_output else 0)
 
 
-def _restore_layout(
-    graph: onnx.GraphProto, result: str, output: Value, *, is_blocked: bool
-) -> None:
+def _restore_layout(graph: onnx.GraphProto, result: str, output: Value, block: int) -> None:
+    """From blocks of channels, or without a `block` from channels last."""
     batch, _, height, width = output.dims or [None] * 4
-    channels, plain = output.observed[0][1], f"{result}/plain"
+    channels = output.observed[0][1]
 
     def declare(name: str, *shape: int | str | None) -> None:
         element = output.type.tensor_type.elem_type
         graph.value_info.append(helper.make_tensor_value_info(name, element, shape))
 
-    if not is_blocked:  # The host itself cancels transposes between quantised ops.
+    if not block:  # The host itself cancels transposes between quantised ops.
         declare(result, batch, height, width, channels)
         graph.node.append(helper.make_node("Transpose", [result], [output.name], perm=[0, 3, 1, 2]))
         return
-    for name in (result, plain):
-        declare(name, batch, channels, height, width)
-    reorder = helper.make_node(
-        "ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels
+    spare = -channels % block
+    plain = output.name if spare else f"{result}/plain"
+    declare(result, batch, channels + spare, height, width)
+    graph.node.append(
+        helper.make_node("ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels)
     )
-    marker = helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1])
-    graph.node.extend([reorder, marker])
+    if not spare:  # The host blocks a pool only if its channels fill the blocks.
+        declare(plain, batch, channels, height, width)
+        graph.node.append(helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1]))
 
 
 def _remove_reorders(graph: onnx.GraphProto) -> None:

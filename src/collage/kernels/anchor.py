@@ -8,7 +8,6 @@ from collage.graph.graph import Node, Value
 from collage.graph.region import Region
 from collage.kernels.family import Unsupported, need, shape_of
 from collage.kernels.translate import Translation
-from collage.plan.target import Target
 
 
 def anchor_of(region: Region, ops: Container[str]) -> tuple[Sequence[Node], Node, Sequence[Node]]:
@@ -40,9 +39,3 @@ def add_bias(translation: Translation, convolution: Node) -> None:
         result = convolution.outputs[0]
         column = translation.constant(bias.array().reshape(-1, *[1] * (len(shape_of(result)) - 2)))
         translation.redefine(result, translation("add", translation.slot(result), column))
-
-
-def fits_blocks(value: Value, channels: int, target: Target) -> bool:
-    """Whether a tensor, taken `channels` at a time, can be in the host's blocked layout."""
-    isa = target.instructions
-    return len(shape_of(value)) == 4 and isa.block == isa.lanes and channels % isa.block == 0

@@ -142,18 +142,3 @@ def epilogue_of(
     need(not program.reductions, "what follows it is not element-wise")
     operands = accesses(translation, shape_of(given), 1 if blocked else -1)
     return Epilogue(program, operands, blocked)
-
-
-def blocked_operands(translation: Translation, epilogue: Epilogue, first: int) -> frozenset[int]:
-    """The inputs that a blocked epilogue needs reordered, if its operands start at `first`."""
-    positions = set()
-    for i, (operand, access) in enumerate(
-        zip(translation.operands, epilogue.operands, strict=True)
-    ):
-        if epilogue.blocked and access.varies and isinstance(operand, Value):
-            is_per_channel = (operand.dims or ())[-2:] == (1, 1)
-            need(is_per_channel or access.rank == 4, "an operand cannot be blocked")
-            need(not access.is_byte, "an operand cannot be blocked")
-            if not is_per_channel:
-                positions.add(first + i)
-    return frozenset(positions)

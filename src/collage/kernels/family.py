@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
@@ -66,6 +67,20 @@ class Family:
 def need(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def interleaved(kinds: Sequence[Sequence[Knobs]], call: Callable[[Knobs], Call]) -> list[Knobs]:
+    """The variants of each kind that has a kernel, the best of each kind first."""
+    supported, refusals = [], []
+    for variants in kinds:
+        try:
+            call(variants[0])
+            supported.append(variants)
+        except Unsupported as refusal:
+            refusals.append(refusal)
+    if not supported:
+        raise refusals[-1]
+    return [knobs for rank in zip_longest(*supported) for knobs in rank if knobs is not None]
 
 
 def shape_of(value: Value | None) -> Shape:

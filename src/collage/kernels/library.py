@@ -36,6 +36,7 @@ class Library:
     path: Path
     domain: str
     positions: Mapping[str, int]  # the `kernel` attribute for each symbol
+    block: int  # channels, in the host's blocked layout
     needs: Sequence[Path] = ()  # the shared libraries beside it that its routines call
 
 
@@ -81,6 +82,7 @@ def link(
         folder / f"libcollage-{name}.so",
         f"collage.{name}",
         {symbol: position for position, symbol in enumerate(symbols)},
+        isa.block,
         needs,
     )
     compiler = c_compiler()

@@ -1,5 +1,6 @@
 """Offers Conv and ConvTranspose, with the element-wise nodes in front of and behind them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
-from collage.kernels.anchor import add_bias, anchor_of, constant_weights, fits_blocks
-from collage.kernels.broadcast import blocked_operands, epilogue_of
+from collage.kernels.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.blocks import blocked_channels, blocked_epilogue, padded
+from collage.kernels.broadcast import epilogue_of
 from collage.kernels.conv.axis import windows_of
 from collage.kernels.conv.kernel import Convolution
 from collage.kernels.conv.tuning import Problem, promising
@@ -40,6 +42,7 @@ def _grouped_weights(node: Node, problem: Problem, merged: int) -> NDArray[Any]:
     weights = weights.reshape(problem.groups, -1, *weights.shape[1:])
     if node.op == "ConvTranspose":
         weights = weights.swapaxes(1, 2)
+    weights = padded(padded(weights, 1, problem.filters), 2, problem.channels)
     taps = weights.shape[3:]
     shape = (problem.groups // merged, merged, problem.filters, merged, problem.channels, *taps)
     diagonal = np.zeros(shape, np.float32)
@@ -50,31 +53,33 @@ def _grouped_weights(node: Node, problem: Problem, merged: int) -> NDArray[Any]:
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     before, node, after = anchor_of(region, _OPS)
-    problem, lanes = _problem(node), target.instructions.lanes
-    layout = problem.layout(knobs, lanes)
-    blocked = bool(knobs["blocked"])
-    need(
-        not blocked or fits_blocks(node.outputs[0], layout.filters, target), "it cannot be blocked"
-    )
-    data = (before[0] if before else node).reads[0]
+    problem, isa, blocked = _problem(node), target.instructions, bool(knobs["blocked"])
+    data, result = (before[0] if before else node).reads[0], node.outputs[0]
+    channels, filters = (blocked and blocked_channels(value, isa) for value in (data, result))
+    if filters and problem.groups == 1:
+        problem = replace(problem, channels=channels or problem.channels, filters=filters)
+    layout = problem.layout(knobs, isa.lanes)
+    need(not blocked or layout.filters % isa.lanes == 0, "it cannot be blocked")
+    blocked_input = channels > 0 and layout.channels % isa.lanes == 0
     prologue = Translation(data)
     prologue.add(before)
     program = prologue.program(node.reads[0])
     need(not prologue.operands and not program.reductions, "what precedes it is not unary")
-    translation = Translation(node.outputs[0])
+    translation, output = Translation(result), only_output(region)
     add_bias(translation, node)
-    epilogue = epilogue_of(
-        translation, after, node.outputs[0], only_output(region), blocked=blocked
-    )
-    blocked_input = blocked and fits_blocks(data, layout.channels, target)
+    if blocked:
+        epilogue, operands, reordered = blocked_epilogue(translation, after, result, output, isa)
+    else:
+        epilogue = epilogue_of(translation, after, result, output, blocked=False)
+        operands, reordered = translation.operands, frozenset()
 
     def weights() -> NDArray[Any]:
-        return layout.pack(_grouped_weights(node, problem, problem.merged_groups(lanes)))
+        return layout.pack(_grouped_weights(node, problem, problem.merged_groups(isa.lanes)))
 
     return Call(
         Convolution(layout, blocked_input, program, epilogue),
-        [data, weights, *translation.operands],
-        blocked_operands(translation, epilogue, 2) | frozenset([0] * blocked_input),
+        [data, weights, *operands],
+        reordered if blocked_input else reordered - {0},
         blocked,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collage.kernels.blocks import padded
 from collage.kernels.conv.axis import Axis
 from collage.kernels.family import round_up
 from collage.kernels.tile import LINE, spread
@@ -148,12 +149,12 @@ class Layout:
             self.groups, taps, len(self.last.offsets), self.sources, -1, self.filters
         )
         filters = round_up(self.filters, self.lanes)
-        packed = _padded(_padded(packed, 3, self.source_pitch), 5, filters)
+        packed = padded(padded(packed, 3, self.source_pitch), 5, filters)
         packed = packed.reshape(
             self.groups, taps, self.depth, -1, filters // self.lanes, self.lanes
         )
         packed = packed.swapaxes(3, 4).reshape(self.groups, taps, self.depth, -1)
-        packed = _padded(packed, 3, self.chunks * self.sum_row).reshape(
+        packed = padded(packed, 3, self.chunks * self.sum_row).reshape(
             self.groups,
             self.outer_positions,
             self.stored_taps,
@@ -163,9 +164,3 @@ class Layout:
             self.vectors * self.lanes,
         )
         return np.ascontiguousarray(packed.transpose(0, 5, 1, 3, 2, 4, 6), np.float32).ravel()
-
-
-def _padded(array: NDArray[Any], axis: int, size: int) -> NDArray[Any]:
-    missing = size - array.shape[axis]
-    widths = [(0, missing * (number == axis)) for number in range(array.ndim)]
-    return np.pad(array, widths) if missing else array

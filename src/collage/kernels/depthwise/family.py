@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
-from collage.kernels.anchor import add_bias, anchor_of, constant_weights, fits_blocks
-from collage.kernels.broadcast import blocked_operands, epilogue_of
+from collage.kernels.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.blocks import blocked_channels, blocked_epilogue, padded
+from collage.kernels.broadcast import epilogue_of
 from collage.kernels.conv.axis import windows_of
 from collage.kernels.depthwise.blocked import BlockedDepthwise, Depthwise
 from collage.kernels.depthwise.planar import PlanarDepthwise
@@ -22,12 +23,13 @@ from collage.kernels.family import (
     Family,
     Knobs,
     Operand,
-    Unsupported,
+    interleaved,
     need,
     only_output,
     shape_of,
 )
 from collage.kernels.translate import Translation, is_elementwise
+from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _MOST_TAPS = 64  # that are unrolled
@@ -39,23 +41,27 @@ def is_depthwise(node: Node) -> bool:
     return node.op == "Conv" and channels == (1,) and node.attributes.get("group", 1) > 1
 
 
-def blocked_part(nodes: Sequence[Node], lanes: int) -> tuple[Depthwise, list[Operand], Translation]:
-    """A 2-D one and what follows it, with its operands: the weights, then the epilogue's."""
+def blocked_part(
+    nodes: Sequence[Node], isa: Isa
+) -> tuple[Depthwise, list[Operand], frozenset[int]]:
+    """A 2-D one and what follows it; the weights and the epilogue's operands; what is blocked."""
     node, *after = nodes
     need(is_depthwise(node), "it is not depthwise")
     weights = constant_weights(node)
     filters, _, *taps = shape_of(weights)
-    need(len(taps) == 2 and filters == node.attributes["group"], "it cannot be blocked")
+    channels = blocked_channels(node.reads[0], isa)
+    need(channels and filters == node.attributes["group"], "it cannot be blocked")
     need(prod(taps) <= _MOST_TAPS, "its depthwise filter is too large")
     translation = Translation(node.outputs[0])
     add_bias(translation, node)
-    epilogue = epilogue_of(translation, after, node.outputs[0], nodes[-1].outputs[0], blocked=True)
+    results = node.outputs[0], nodes[-1].outputs[0]
+    epilogue, operands, reordered = blocked_epilogue(translation, after, *results, isa)
 
     def packed() -> NDArray[Any]:
-        return weights.array().reshape(filters // lanes, lanes, -1).swapaxes(1, 2)
+        blocks = padded(weights.array(), 0, channels).reshape(-1, isa.lanes, prod(taps))
+        return blocks.swapaxes(1, 2)
 
-    part = Depthwise(tuple(windows_of(node, taps)), epilogue)
-    return part, [packed, *translation.operands], translation
+    return Depthwise(tuple(windows_of(node, taps)), epilogue), [packed, *operands], reordered
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
@@ -64,10 +70,9 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     data, weights, output = node.reads[0], constant_weights(node), only_output(region)
     filters, _, *taps = shape_of(weights)
     if knobs["blocked"]:
-        need(fits_blocks(data, filters, target), "it cannot be blocked")
-        part, operands, translation = blocked_part(region.nodes, target.instructions.lanes)
-        reordered = blocked_operands(translation, part.epilogue, 2) | {0}
-        return Call(BlockedDepthwise(filters, part), [data, *operands], reordered, True)
+        part, operands, reordered = blocked_part(region.nodes, target.instructions)
+        channels = blocked_channels(data, target.instructions)
+        return Call(BlockedDepthwise(channels, part), [data, *operands], reordered, True)
     need(0 < len(taps) <= 3 and all(taps), "it has over three spatial axes, or is empty")
     need(taps[-1] <= _MOST_TAPS, "its depthwise filter is too large")
     translation = Translation(node.outputs[0])
@@ -79,12 +84,8 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    _call(region, {"blocked": 0}, target)
-    try:
-        _call(region, {"blocked": 1}, target)
-    except Unsupported:
-        return [{"blocked": 0}]
-    return [{"blocked": 1}, {"blocked": 0}]
+    kinds = [{"blocked": 1}], [{"blocked": 0}]
+    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
 
 
 ANCHOR = rules.op("Conv", rules.anything, rules.constant, where=is_depthwise)

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
-from collage.kernels.anchor import add_bias, anchor_of, constant_weights, fits_blocks
-from collage.kernels.broadcast import blocked_operands, epilogue_of
+from collage.kernels.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.blocks import blocked_channels, blocked_epilogue
+from collage.kernels.broadcast import epilogue_of
 from collage.kernels.depthwise.family import ANCHOR as DEPTHWISE
 from collage.kernels.depthwise.family import blocked_part
 from collage.kernels.destination import destination_of, with_destinations
@@ -17,6 +18,7 @@ from collage.kernels.family import (
     Call,
     Family,
     Knobs,
+    interleaved,
     need,
     only_output,
     round_up,
@@ -27,6 +29,7 @@ from collage.kernels.product.narrow import FLOAT32, exact_storage
 from collage.kernels.product.planar import PlanarProduct
 from collage.kernels.tile import Tile, tile_shapes
 from collage.kernels.translate import Translation, is_elementwise
+from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _OPS = ("MatMul", "Gemm", "Conv")
@@ -50,6 +53,14 @@ def _matrix(node: Node) -> NDArray[Any]:
     need(weights.ndim == 2 and weights.size, "its weights are not one matrix")
     need(not node.attributes.get("transA"), "its rows are transposed")
     return weights.T if node.attributes.get("transB") else weights
+
+
+def _sides(node: Node, isa: Isa) -> tuple[int, ...]:
+    """The depth and the columns, with the spare channels of a convolution's blocks."""
+    sides = _matrix(node).shape
+    if node.op != "Conv":
+        return sides
+    return blocked_channels(node.reads[0], isa), blocked_channels(node.outputs[0], isa)
 
 
 def _add_gemm_terms(translation: Translation, node: Node) -> None:
@@ -86,9 +97,10 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     if "panels" in knobs:
         return _planar_call(region, knobs)
     before, node, after = anchor_of(region, _OPS)
-    lanes, blocked = target.instructions.lanes, node.op == "Conv"
+    isa, blocked = target.instructions, node.op == "Conv"
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
-    depth, columns = _matrix(node).shape
+    depth, columns = _sides(node, isa)
+    need(depth and columns, "it cannot be blocked")
     need(len(shape_of(data)) >= 2 and not data.is_constant, "its input is not a matrix")
     translation = Translation(result)
     strides: tuple[int, ...] = ()
@@ -98,42 +110,49 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     elif node.op == "Gemm":
         _add_gemm_terms(translation, node)
     need(not before or strides == (1, 1), "it is strided")
-    depthwise, more = blocked_part(before, lanes)[:2] if before else (None, [])
+    depthwise, more = blocked_part(before, isa)[:2] if before else (None, [])
     need(all(map(callable, more)), "its depthwise part reads other tensors")
-    after, output, destination, stated = destination_of(region, after, lanes)
+    after, output, destination, stated = destination_of(region, after, isa.lanes)
     need(not (blocked and destination.order), "its layout is the host's")
-    epilogue = epilogue_of(translation, after, result, output, blocked=blocked)
-    tile = Tile(knobs["rows"], knobs["vectors"], lanes)
+    if blocked:
+        epilogue, operands, reordered = blocked_epilogue(translation, after, result, output, isa)
+    else:
+        epilogue = epilogue_of(translation, after, result, output, blocked=False)
+        operands, reordered = translation.operands, frozenset()
+    tile = Tile(knobs["rows"], knobs["vectors"], isa.lanes)
     shape = len(shape_of(data)), depth, columns
     halves, storage = 1 + knobs["strassen"], knobs.get("storage", FLOAT32)
     kernel = Product(
         *shape, tile, knobs["block"], halves, epilogue, destination, strides, depthwise, storage
     )
-    return Call(
-        kernel,
-        [data, lambda: kernel.pack(_matrix(node)), *translation.operands, *more, *stated],
-        blocked_operands(translation, epilogue, 2) | frozenset([0] * blocked),
-        blocked,
-    )
+    operands = [data, lambda: kernel.pack(_matrix(node)), *operands, *more, *stated]
+    return Call(kernel, operands, reordered, blocked)
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    node = anchor_of(region, _OPS)[1]
-    depth, columns = map(int, _matrix(node).shape)
-    rows = prod(shape_of(node.outputs[0])) // columns
-    lanes, shapes = target.instructions.lanes, tile_shapes(target.instructions)
-    sides = (node.reads[0], depth), (node.outputs[0], columns)
-    if node.op == "Conv" and not all(fits_blocks(value, size, target) for value, size in sides):
-        planar: list[Knobs] = [
-            {
-                "rows": height,
-                "vectors": vectors,
-                "panels": min(16, 1 + _BLOCK_FLOATS // (depth * vectors * lanes)),
-            }
-            for height, vectors in shapes
-        ]
-        _call(region, planar[0], target)
-        return planar
+    node, isa = anchor_of(region, _OPS)[1], target.instructions
+    kinds = [_packed_variants(node, isa)] if all(sides := _sides(node, isa)) else []
+    if sides != _matrix(node).shape:  # Spare channels cost time, which the plain layout saves.
+        kinds.append(_planar_variants(node, isa))
+    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
+
+
+def _planar_variants(node: Node, isa: Isa) -> list[Knobs]:
+    panel_floats = len(_matrix(node)) * isa.lanes
+    return [
+        {
+            "rows": height,
+            "vectors": vectors,
+            "panels": min(16, 1 + _BLOCK_FLOATS // (panel_floats * vectors)),
+        }
+        for height, vectors in tile_shapes(isa)
+    ]
+
+
+def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
+    depth, columns = map(int, _sides(node, isa))
+    rows: int = prod(shape_of(node.outputs[0])) // _matrix(node).shape[1]
+    lanes, shapes = isa.lanes, tile_shapes(isa)
 
     def variant(strassen: int, block: int, choice: int = 0) -> Knobs:
         def padded_size(shape: tuple[int, int]) -> int:
@@ -151,12 +170,11 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     if min(depth, columns) >= 192 and rows >= 96:
         halved = [variant(1, 2 * block), variant(1, block), variant(1, 2 * block, 1)]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
-    storage = exact_storage(constant_weights(node), target.instructions)
+    storage = exact_storage(constant_weights(node), isa)
     if storage != FLOAT32 and depth * columns >= _NARROWED_WEIGHTS:
         # Widening costs a little arithmetic, which only a few rows have time to spare for.
-        fewest_rows = min(map(prod, node.outputs[0].observed)) // columns
+        fewest_rows = min(map(prod, node.outputs[0].observed)) // _matrix(node).shape[1]
         variants.insert(0 if fewest_rows < 96 else 2, {**variant(0, block), "storage": storage})
-    _call(region, variants[0], target)
     return variants
 
 

@@ -90,7 +90,7 @@ class Product:
         """From [depth][column] to [panel][stored sum][depth][width]."""
         halves, depth = self.halves, self.turns * self.tile.steps
         padded = np.zeros((halves * depth, self.panels * halves * self.width), np.float32)
-        padded[: self.depth, : self.columns] = weights
+        padded[: len(weights), : weights.shape[1]] = weights
         parts = padded.reshape(halves, depth, self.panels, halves, self.width).transpose(
             0, 3, 2, 1, 4
         )
