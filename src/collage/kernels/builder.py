@@ -52,6 +52,11 @@ def equal(a: Expr, b: Expr) -> Expr:
     return tirx.EQ(index(a), index(b))
 
 
+def is_within(position: Expr, size: Expr) -> Expr:
+    """0 <= position < size, in one comparison."""
+    return tirx.Cast("uint64", index(position)) < tirx.Cast("uint64", index(size))
+
+
 def all_of(*conditions: Expr) -> Expr:
     return reduce(tirx.And, conditions) if conditions else equal(0, 0)
 

@@ -95,6 +95,7 @@ _OPS: Mapping[str, Callable[..., Expr]] = {
     "exp": transcendental.exp,
     "log": transcendental.log,
     "log1p": _log1p,
+    "sigmoid": transcendental.sigmoid,
     "tanh": transcendental.tanh,
     "erf": transcendental.erf,
     "sin": transcendental.sin,

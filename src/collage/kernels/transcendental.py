@@ -1,4 +1,4 @@
-"""Vectorised exp, log, tanh, erf, sin and cos, within a few units in the last place.
+"""Vectorised exp, log, sigmoid, tanh, erf, sin and cos, within a few units in the last place.
 
 Each reduces its argument to a short range and evaluates a polynomial, or a ratio of two, that
 is fitted here. Infinities and NaN give what the C library gives.
@@ -88,6 +88,13 @@ def exp_of_negative(b: Builder, x: Expr) -> Expr:
     mantissa, rounded = _exp_parts(b, x)
     result = mantissa * from_bits(b, (rounded + integers(b, 127)) << integers(b, 23))
     return select(b, x < splat(b, -60.0), 0.0, result)
+
+
+def sigmoid(b: Builder, x: Expr) -> Expr:
+    """Results that would be denormal may be zero, as 2**128 is taken for infinity."""
+    mantissa, rounded = _exp_parts(b, larger(b, -30.0, smaller(b, 89.0, x * splat(b, -1.0))))
+    power = from_bits(b, (rounded + integers(b, 127)) << integers(b, 23))
+    return splat(b, 1.0) / fma(b, mantissa, power, 1.0)
 
 
 def _log_kernel(square: float) -> float:

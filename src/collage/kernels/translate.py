@@ -116,10 +116,6 @@ def _plain(op: str) -> _Rule:
     return _unary(lambda t, x: t(op, x))
 
 
-def _sigmoid(t: Translation, x: Slot) -> Slot:
-    return t("div", 1.0, t("add", 1.0, t("exp", t("mul", x, -1.0))))
-
-
 def _hard_sigmoid(t: Translation, x: Slot, alpha: float, beta: float) -> Slot:
     return t("at_least", 0.0, t("at_most", 1.0, t("fma", x, alpha, beta)))
 
@@ -248,7 +244,7 @@ _ELEMENTWISE: dict[str, _Rule] = {
     "Relu": _unary(lambda t, x: t("at_least", 0.0, x)),
     "LeakyRelu": _unary(lambda t, x, a: t("if_positive", x, x, t("mul", x, a)), alpha=0.01),
     "PRelu": lambda t, n: t("if_positive", x := t.slot(n.input(0)), x, _folding("mul")(t, n)),
-    "Sigmoid": _unary(_sigmoid),
+    "Sigmoid": _plain("sigmoid"),
     "HardSigmoid": _unary(_hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _unary(lambda t, x: t("mul", x, _hard_sigmoid(t, x, 1 / 6, 0.5))),
     "Softplus": _unary(_softplus),

@@ -1,5 +1,6 @@
 """A 2-D depthwise convolution in the host's blocked layout, computed a run of pixels at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,18 +9,19 @@ from collage.kernels.builder import (
     Builder,
     Expr,
     Pointer,
+    Variable,
     all_of,
-    choose,
     divide_up,
     dot,
     equal,
+    is_within,
     least,
-    most,
 )
 from collage.kernels.conv.axis import Window
 from collage.kernels.vector import fma, splat
 
 _TASK_PIXELS = 512
+_STRIP = 8  # pixels of a row that are summed side by side
 
 
 @dataclass(frozen=True)
@@ -52,45 +54,46 @@ class BoundDepthwise:
         self, block: Expr, place: Sequence[Expr], count: Expr, store: Callable[[Expr, Expr], None]
     ) -> None:
         """Calls `store(i, vector)` for `count` pixels from the (image, row, column) at `place`."""
-        b, lanes, (tall, wide), (height, width) = self.b, self.b.lanes, self.windows, self.shape[2:]
+        b, lanes, (tall, wide), height = self.b, self.b.lanes, self.windows, self.shape[2]
         strides = blocked_strides(b, strides_of(b, self.shape))
-        plane = self.data + dot([place[0], block * lanes], strides[:2])
-        top = place[1] * tall.stride - tall.pads[0]
-        ys = [b.let(top + tap * tall.dilation) for tap in range(tall.taps)]
-        lines = [(plane + y * strides[2]).held() for y in ys]
-        filters = b.tensor(self.weights) + block * (tall.taps * wide.taps * lanes)
-        weights = [(filters + tap * lanes).load() for tap in range(tall.taps * wide.taps)]
+        plane = self.data.at(dot([place[0], block * lanes], strides[:2]))
+        filters = b.tensor(self.weights).at(block * (tall.taps * wide.taps * lanes))
         operands = self.epilogue.rows([place[0], block * lanes, *place[1:]])
-        left = b.let(place[2] * wide.stride - wide.pads[0])
+        with b.loop(divide_up(count, _STRIP)) as strip:
+            first = b.let(strip * _STRIP)
+            left = b.let((place[2] + first) * wide.stride - wide.pads[0])
+            sums = [b.variable(splat(b, 0.0)) for _ in range(_STRIP)]
+            with b.loop(tall.taps) as tap:
+                y = b.let(place[1] * tall.stride - tall.pads[0] + tap * tall.dilation)
+                with b.when(is_within(y, height)):
+                    line = plane.at(y * strides[2] + left * lanes)
+                    self._add_line(sums, line, left, filters.at(tap * (wide.taps * lanes)))
+            for pixel, total in enumerate(sums):
+                with b.when(first + pixel < count):
+                    moved = self.epilogue.moved(operands, -1, first + pixel)
+                    store(first + pixel, self.epilogue.apply(total.get(), moved, 0))
 
-        def pixel(i: Expr, read: Callable[[int, Expr], Expr]) -> None:
-            xs = [left + i * wide.stride + tap * wide.dilation for tap in range(wide.taps)]
-            sums = []
-            for row in range(tall.taps):  # A sum for each row keeps the chains short.
-                value = b.let(read(row, xs[0]) * weights[row * wide.taps])
-                for tap, x in enumerate(xs[1:], 1):
-                    value = fma(b, read(row, x), weights[row * wide.taps + tap], value)
-                sums.append(value)
-            moved = self.epilogue.moved(operands, -1, i)
-            store(i, self.epilogue.apply(b.let(sum(sums[1:], sums[0])), moved, 0))
+    def _add_line(self, sums: list[Variable], line: Pointer, left: Expr, filters: Pointer) -> None:
+        """Each input pixel is loaded once for all the sums that it enters. Padding is skipped."""
+        b, wide = self.b, self.windows[1]
+        uses = defaultdict(list)
+        for tap in range(wide.taps):
+            weight = (filters + tap * b.lanes).load()
+            for pixel, total in enumerate(sums):
+                uses[pixel * wide.stride + tap * wide.dilation].append((weight, total))
 
-        def read_padded(row: int, x: Expr) -> Expr:
-            value = b.variable(splat(b, 0.0))
-            with b.when(all_of(ys[row] >= 0, ys[row] < height, x >= 0, x < width)):
-                value.set((lines[row] + x * lanes).load())
-            return value.get()
+        def add(x: int) -> None:
+            value = (line + x * b.lanes).load()
+            for weight, total in uses[x]:
+                total.set(fma(b, value, weight, total.get()))
 
-        # The pixels from `low` to `high` meet no padding.
-        low = b.let(least(count, divide_up(most(0, 0 - left), wide.stride)))
-        room = width - left - (wide.taps - 1) * wide.dilation
-        high = b.variable(low)
-        with b.when(all_of(ys[0] >= 0, ys[-1] < height)):
-            high.set(most(low, least(count, divide_up(most(0, room), wide.stride))))
-        end = high.get()
-        with b.loop(low, end) as i:
-            pixel(i, lambda row, x: (lines[row] + x * lanes).load())
-        with b.loop(count - (end - low)) as edge:
-            pixel(b.let(choose(edge < low, edge, edge + end - low)), read_padded)
+        with b.when(all_of(left >= 0, left + max(uses) < self.shape[3])):
+            for x in sorted(uses):
+                add(x)
+        with b.otherwise():
+            for x in sorted(uses):
+                with b.when(is_within(left + x, self.shape[3])):
+                    add(x)
 
 
 @dataclass(frozen=True)
