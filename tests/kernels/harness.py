@@ -38,11 +38,15 @@ def offered(model, feeds, label, folder, backend):
 
 @contextmanager
 def kernel(model, feeds, label, variant=0, isa=None, **knobs):
-    """A function from feeds to the output. A declined call raises: nothing falls back here."""
+    """A function from feeds to the output. A declined call raises: nothing falls back here.
+
+    `variant` counts among those that have the given knobs.
+    """
     backend = backend_for(isa)
     with _without_foreign_blocks(backend.target.isa), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         candidates = offered(model, feeds, label, folder, backend)
+        candidates = [c for c in candidates if knobs.keys() - {"storage"} <= dict(c.variant).keys()]
         chosen = candidates[variant % len(candidates)]
         chosen = Candidate(
             chosen.region, "tvm", label, tuple((dict(chosen.variant) | knobs).items())

@@ -28,10 +28,12 @@ def layer(net, x, kind, channels, filters):
     return net.Conv(x, weights, noise(len(weights)), **more)
 
 
-@pytest.mark.parametrize("kind", ["product", "depthwise", "conv"])
-@settings(max_examples=4)
+@pytest.mark.parametrize(
+    ("kind", "variant"), [("product", 0), ("product", 1), ("depthwise", 0), ("conv", 0)]
+)
+@settings(max_examples=3)
 @given(CHANNELS, CHANNELS.filter(lambda filters: filters % 8), SIZES)
-def test_a_layer_with_every_kind_of_operand(kind, channels, filters, size):
+def test_a_layer_with_every_kind_of_operand(kind, variant, channels, filters, size):
     channels = filters if kind == "depthwise" else channels
     net = Net()
     y = layer(
@@ -46,7 +48,7 @@ def test_a_layer_with_every_kind_of_operand(kind, channels, filters, size):
     model = net.model(net.PRelu(y, noise(filters, 1, 1)))
     shapes = {"x": (channels, size, 5), "s": (filters, 1, 1), "r": (filters, size, 5)}
     later = {name: noise(2, *shape) for name, shape in shapes.items()}
-    with kernel(model, net.feeds, kind) as run:
+    with kernel(model, net.feeds, kind, variant) as run:
         assert_agrees(run, [(f, on_host(model, f)[0]) for f in (net.feeds, later)], 2e-5)
 
 
@@ -62,7 +64,7 @@ def test_both_layouts_are_offered_where_padding_is_safe(
     model = net.model(layer(net, x, "product", channels, 32))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for())
     is_planar = ["panels" in dict(candidate.variant) for candidate in candidates]
-    assert is_planar[:2] == [not can_be_blocked, True]
+    assert set(is_planar) == {not can_be_blocked, True}
 
 
 @pytest.mark.parametrize("on_the_host", [None, "first", "middle", "last"])

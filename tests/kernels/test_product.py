@@ -67,9 +67,10 @@ def test_pointwise_convolution(channels, filters, size, stride, strassen):
         assert_agrees(run, cases, TOLERANCE)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(BLOCKS, st.sampled_from([3, 5]), st.integers(1, 2), st.integers(1, 2), st.integers(1, 20))
-def test_depthwise_in_front_of_pointwise(channels, taps, stride, dilation, size):
+@pytest.mark.parametrize("variant", [0, 1])
+def test_depthwise_in_front_of_pointwise(variant, channels, taps, stride, dilation, size):
     net, depthwise, pointwise = Net(), noise(channels, 1, taps, taps), noise(32, channels, 1, 1)
     pad = taps // 2 * dilation
     attributes = {"strides": [stride] * 2, "dilations": [dilation] * 2, "group": channels}
@@ -83,7 +84,7 @@ def test_depthwise_in_front_of_pointwise(channels, taps, stride, dilation, size)
         cases.append(
             ({"x": data}, np.einsum("nchw,kc->nkhw", y, pointwise[..., 0, 0]).astype("f4"))
         )
-    with kernel(model, net.feeds, "product") as run:
+    with kernel(model, net.feeds, "product", variant) as run:
         assert_agrees(run, cases, TOLERANCE)
 
 
@@ -146,5 +147,5 @@ def test_weights_are_narrowed_only_where_every_one_is_exact(storage, spoiled, tm
 def test_pointwise_convolution_with_narrow_weights():
     net, weights = Net(), in_16_bits(noise(48, 144, 1, 1), "bfloat16")
     model = net.model(net.Conv(net.input("x", noise(2, 144, 9, 7)), weights))
-    with kernel(model, net.feeds, "product", storage="bfloat16") as run:
+    with kernel(model, net.feeds, "product", storage="bfloat16", **knobs(0)) as run:
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)

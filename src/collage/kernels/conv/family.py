@@ -1,6 +1,7 @@
 """Offers Conv and ConvTranspose, with the element-wise nodes in front of and behind them."""
 
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,28 @@ from collage.kernels.blocks import blocked_channels, blocked_epilogue, padded
 from collage.kernels.broadcast import epilogue_of
 from collage.kernels.conv.axis import windows_of
 from collage.kernels.conv.kernel import Convolution
+from collage.kernels.conv.patches import Patches
 from collage.kernels.conv.tuning import Problem, promising
 from collage.kernels.depthwise.family import is_depthwise
-from collage.kernels.family import Call, Family, Knobs, Unsupported, need, only_output, shape_of
-from collage.kernels.product.family import is_pointwise
+from collage.kernels.family import (
+    Call,
+    Family,
+    Knobs,
+    Unsupported,
+    interleaved,
+    need,
+    only_output,
+    shape_of,
+)
+from collage.kernels.product.direct import DirectProduct, direct_knobs, need_whole_images
+from collage.kernels.product.layer import is_pointwise
+from collage.kernels.tile import Tile
 from collage.kernels.translate import Translation, is_elementwise
+from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _OPS = ("Conv", "ConvTranspose")
+_WINOGRAD_DEPTH = 64  # channels times taps, from which its savings likely pay for its transforms
 
 
 def _problem(node: Node) -> Problem:
@@ -51,7 +66,34 @@ def _grouped_weights(node: Node, problem: Problem, merged: int) -> NDArray[Any]:
     return diagonal.reshape(shape[0], merged * problem.filters, merged * problem.channels, *taps)
 
 
+def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    problem, translation = _problem(node), Translation(result := node.outputs[0])
+    need(not before and node.op == "Conv" and problem.groups == 1, "it is not a first layer")
+    add_bias(translation, node)
+    output = only_output(region)
+    epilogue, operands, reordered = blocked_epilogue(translation, after, result, output, isa)
+    need_whole_images(translation, result)
+    tall, wide = problem.windows
+    kernel = DirectProduct(
+        problem.channels * tall.taps * wide.taps,
+        blocked_channels(result, isa),
+        isa.lanes,
+        Tile(knobs["rows"], knobs["vectors"], wide.taps),
+        knobs["span"],
+        Patches(problem.windows),
+        epilogue,
+    )
+
+    def weights() -> NDArray[Any]:
+        return kernel.pack(constant_weights(node).array().reshape(problem.filters, -1).T)
+
+    return Call(kernel, [node.reads[0], weights, *operands], reordered - {0}, True)
+
+
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if "span" in knobs:
+        return _direct_call(region, knobs, target.instructions)
     before, node, after = anchor_of(region, _OPS)
     problem, isa, blocked = _problem(node), target.instructions, bool(knobs["blocked"])
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
@@ -85,7 +127,18 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    tilings = promising(_problem(anchor_of(region, _OPS)[1]), target.instructions, target.threads)
+    node, isa = anchor_of(region, _OPS)[1], target.instructions
+    problem, columns = _problem(node), blocked_channels(node.outputs[0], isa)
+    kinds = [_winograd_variants(region, problem, target)]
+    if columns and problem.channels < isa.lanes:
+        depth = problem.channels * prod(window.taps for window in problem.windows)
+        direct = direct_knobs(depth, columns, problem.output[-1], isa)
+        kinds.insert(0 if depth < _WINOGRAD_DEPTH else 1, [direct])
+    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
+
+
+def _winograd_variants(region: Region, problem: Problem, target: Target) -> list[Knobs]:
+    tilings = promising(problem, target.instructions, target.threads)
     plain: list[Knobs] = [{**knobs, "blocked": 0} for knobs in tilings]
     _call(region, plain[0], target)
     try:

@@ -2,7 +2,7 @@
 
 The weights are packed in panels a register tile wide. A block of rows is packed once, and then
 meets one panel after another. A pointwise convolution works in the host's blocked layout, where a
-row is a pixel; a depthwise convolution in front of it is computed as the rows are packed.
+row is a pixel; its front is computed as the rows are packed.
 
 Many rows take a panel in pieces, and fetch the next piece meanwhile. A few rows cannot hide that,
 so they read it in streams, as do weights that are stored in 16 bits.
@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.kernels.broadcast import Epilogue, blocked_strides, strides_of
+from collage.kernels.broadcast import Epilogue, blocked_strides
 from collage.kernels.builder import (
     Builder,
     Expr,
@@ -28,15 +28,14 @@ from collage.kernels.builder import (
     choose,
     divide,
     divide_up,
-    dot,
     equal,
     index,
     least,
     most,
 )
-from collage.kernels.depthwise.blocked import Depthwise
 from collage.kernels.destination import Destination
 from collage.kernels.product import strassen
+from collage.kernels.product.front import Front
 from collage.kernels.product.narrow import FLOAT32, narrowed, stored_weights
 from collage.kernels.product.strassen import Scheme, Signs
 from collage.kernels.product.streams import multiply_in_streams
@@ -65,8 +64,7 @@ class Product:
     halves: int  # of the depth and of a panel: 2 for Strassen, else 1
     epilogue: Epilogue
     destination: Destination
-    strides: tuple[int, ...] = ()  # of a pointwise convolution
-    depthwise: Depthwise | None = None  # Its weights follow the epilogue's operands.
+    front: Front | None = None  # of a pointwise convolution; its operands follow the epilogue's
     storage: str = FLOAT32
 
     @property
@@ -109,19 +107,16 @@ class _Emitter:
     def __init__(self, kernel: Product, b: Builder) -> None:
         self.kernel, self.b, self.tile = kernel, b, kernel.tile
         self.blocked = kernel.epilogue.blocked
-        self.sizes = b.shape(_INPUT, kernel.rank)
         position = _EPILOGUE + len(kernel.epilogue.operands)
-        b.require(equal(self.sizes[1 if self.blocked else -1], kernel.depth))
-        if self.blocked:
-            batch, _, *pixels = self.sizes
-            if kernel.depthwise:
-                self.depthwise = kernel.depthwise.bind(b, b.tensor(_INPUT), self.sizes, position)
-                pixels = self.depthwise.pixels
-                position += 1 + len(kernel.depthwise.epilogue.operands)
-            pixels = [b.let(divide_up(n, s)) for n, s in zip(pixels, kernel.strides, strict=True)]
-            self.grid, self.shape = [batch, *pixels], [batch, kernel.columns, *pixels]
+        if kernel.front:
+            self.front = kernel.front.bind(b, kernel.depth, position)
+            position += kernel.front.operand_count
+            self.grid = batch, *pixels = self.front.grid
+            self.shape = [batch, kernel.columns, *pixels]
         else:
-            self.grid, self.shape = self.sizes[:-1], [*self.sizes[:-1], kernel.columns]
+            *self.grid, depth = b.shape(_INPUT, kernel.rank)
+            b.require(equal(depth, kernel.depth))
+            self.shape = [*self.grid, kernel.columns]
         self.epilogue = kernel.epilogue.bind(b, _EPILOGUE, self.shape)
         self.destination = kernel.destination.bind(b, self.shape, position)
         # Scratch: rows as [group][turn][row][step] and sums as [row][width], each for all halves,
@@ -214,18 +209,7 @@ class _Emitter:
             def store(i: Expr, vector: Expr) -> None:
                 (self.packed + starts[first + i] + turn * self.turn_floats).store(vector)
 
-            if kernel.depthwise:
-                self.depthwise.run(turn, place, count, store)
-            else:
-                strides = blocked_strides(b, strides_of(b, self.sizes))
-                pixel = [i * stride for i, stride in zip(place[1:], kernel.strides, strict=True)]
-                source = (
-                    b.tensor(_INPUT) + dot([place[0], turn * b.lanes, *pixel], strides)
-                ).held()
-                with b.loop(count) as i:
-                    here = source + i * (kernel.strides[-1] * b.lanes)
-                    (here + strides[1] * b.lanes).prefetch()
-                    store(i, here.load())
+            self.front.run(turn, place, count, store)
 
     def _add_rows(self, scheme: Scheme) -> None:
         if scheme is strassen.WHOLE:

@@ -1,0 +1,101 @@
+"""Convolutions that pack nothing: pointwise ones, and a network's first layer."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collage.plan.machine import this_isa
+from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
+from tests.nets import Net, noise, on_host
+
+pytestmark = pytest.mark.skipif(not this_isa().block, reason="the host has no blocked layout here")
+TOLERANCE = 3e-6
+STRIDES = st.integers(1, 2)
+TILES = st.sampled_from([(4, 3), (6, 2), (6, 4), (7, 1)])
+
+
+def knobs(tile):
+    return {"rows": tile[0], "vectors": tile[1], "span": 4 * tile[0]}
+
+
+def images(net, name, channels):
+    return net.input(name, noise(1, channels, 9, 9), [None, channels, None, None])
+
+
+def cases(model, feeds_of):
+    sizes = [(1, 1, 1), (3, 1, 2), (2, 7, 7), (1, 3, 41), (1, 30, 23)]
+    return [(feeds, on_host(model, feeds)[0]) for feeds in (feeds_of(*size) for size in sizes)]
+
+
+@settings(max_examples=6)
+@given(st.sampled_from([16, 48, 20]), st.sampled_from([16, 80, 144]), STRIDES, TILES)
+def test_pointwise_at_any_size(channels, filters, stride, tile):
+    net, weights = Net(), noise(filters, channels, 1, 1) / 4
+    y = net.Conv(images(net, "x", channels), weights, noise(filters), strides=[stride, 1])
+    model = net.model(net.Mul(y, net.Sigmoid(y)))
+    with kernel(model, net.feeds, "product", **knobs(tile)) as run:
+        assert_agrees(
+            run, cases(model, lambda n, *size: {"x": noise(n, channels, *size)}), TOLERANCE
+        )
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+@pytest.mark.parametrize("channels", [32, 20])
+def test_a_gate_in_front_scales_each_image(variant, channels):
+    net = Net()
+    gate = net.input("gate", noise(1, channels, 1, 1), [None, channels, 1, 1])
+    y = net.Conv(net.Mul(gate, images(net, "x", channels)), noise(32, channels, 1, 1))
+    model = net.model(net.Add(y, images(net, "r", 32)))
+
+    def feeds_of(batch, *size):
+        gates = noise(1 if batch == 3 else batch, channels, 1, 1)
+        return {"gate": gates, "x": noise(batch, channels, *size), "r": noise(batch, 32, *size)}
+
+    with kernel(model, net.feeds, "product", variant) as run:
+        assert_agrees(run, cases(model, feeds_of), TOLERANCE)
+
+
+def test_an_operand_must_span_all_pixels_or_one(tmp_path):
+    net = Net()
+    y = net.Conv(images(net, "x", 32), noise(32, 32, 1, 1))
+    model = net.model(net.Mul(y, images(net, "mask", 1)))
+    columns = net.feeds | {"mask": noise(1, 1, 1, 9)}
+    with kernel(model, net.feeds, "product", **knobs((6, 2))) as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+        with pytest.raises(Exception, match="declined"):
+            run(columns)
+    variants = [
+        dict(c.variant) for c in offered(model, columns, "product", tmp_path, backend_for())
+    ]
+    assert variants and not any("span" in variant for variant in variants)
+
+
+@settings(max_examples=10)
+@given(
+    st.sampled_from([1, 3, 4]),
+    st.sampled_from([16, 20, 80]),
+    st.tuples(st.integers(1, 7), st.integers(2, 7)),
+    st.tuples(STRIDES, st.integers(1, 4)),
+    st.tuples(STRIDES, STRIDES),
+    TILES,
+)
+def test_a_first_layer(channels, filters, taps, strides, dilations, tile):
+    net, weights = Net(), noise(filters, channels, *taps)
+    tall, wide = (count * dilation for count, dilation in zip(taps, dilations, strict=True))
+    pads = [tall // 2, wide - 1, tall // 2, 1]
+    x = images(net, "x", channels)
+    y = net.Conv(x, weights, noise(filters), strides=strides, dilations=dilations, pads=pads)
+    model = net.model(net.HardSwish(y))
+    with kernel(model, net.feeds, "conv", **knobs(tile)) as run:
+        assert_agrees(
+            run, cases(model, lambda n, *size: {"x": noise(n, channels, *size)}), TOLERANCE
+        )
+
+
+def test_an_infinity_in_a_first_layer_stays_in_its_window():
+    net = Net()
+    model = net.model(net.Conv(images(net, "x", 3), noise(16, 3, 3, 3), pads=[1] * 4))
+    net.feeds["x"][0, 1, 0, 8] = np.inf
+    with kernel(model, net.feeds, "conv", **knobs((6, 2))) as run:
+        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
