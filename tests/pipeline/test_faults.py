@@ -144,3 +144,18 @@ def test_a_full_disk_ends_the_command_with_advice(model, monkeypatch, capsys):
     assert main(["optimize", str(model), "-o", str(model.parent / "bundle")]) == 1
     assert "No space left on device. Free some space" in capsys.readouterr().err
     assert not list(model.parent.glob("*bundle*"))
+
+
+@pytest.mark.parametrize("call", [collage.optimize, collage.partition])
+def test_a_model_that_the_host_cannot_optimise_is_the_inputs_fault(call):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 20]>
+        counting (int64[3] x) => (int64[3] y) <bool yes = {1}, int64 zero = {0}, int64 one = {1}> {
+            not_a_scalar = If (yes) <
+                then_branch = first () => (int64[1] a) { a = Constant <value_ints = [3]> () },
+                else_branch = second () => (int64[1] b) { b = Constant <value_ints = [3]> () }>
+            steps = Range (zero, not_a_scalar, one)
+            y = Add (x, steps)
+        }""")
+    with pytest.raises(collage.InputError, match=r"once it optimises it: export it again.*Range"):
+        call(model, backends="ort", budget=1)

@@ -24,6 +24,7 @@ from collage.cost.cluster.estimator import ClusterEstimator
 from collage.cost.estimator import AnalyticEstimator, Estimator, MockEstimator
 from collage.cost.lab import Lab, open_lab
 from collage.cost.measured import MeasuredEstimator
+from collage.cost.workers import JobFailed
 from collage.errors import InputError
 from collage.files import StrPath, check_file_destination, if_killed
 from collage.graph.graph import Graph
@@ -71,7 +72,11 @@ def optimize(model: ModelSource, **keywords: Unpack[Keywords]) -> Result:
     target = options.resolved_target()
     if options.ray is None:
         _require_here(target, backends_of(target), "`collage partition` can plan without running")
-    with _workspace() as workspace, _lab(target, options, Path(workspace.name)) as lab:
+    with (
+        _workspace() as workspace,
+        _lab(target, options, Path(workspace.name)) as lab,
+        _needing_the_host(),
+    ):
         graph, samples, notes = _prepared(model, options, lab, Path(workspace.name))
         placements, plans = _search(graph, samples, options, lab, to_confirm=True)
         is_told = options.strategy == "greedy" or bool(options.pins)
@@ -94,7 +99,12 @@ def partition(model: ModelSource, **keywords: Unpack[Keywords]) -> Plan:
     """Search only."""
     options = Options(**keywords)
     target = options.resolved_target()
-    with _workspace() as workspace, workspace, _lab(target, options, Path(workspace.name)) as lab:
+    with (
+        _workspace() as workspace,
+        workspace,
+        _lab(target, options, Path(workspace.name)) as lab,
+        _needing_the_host(),
+    ):
         graph, samples, _ = _prepared(model, options, lab, Path(workspace.name))
         return _search(graph, samples, options, lab, to_confirm=False)[1][0]
 
@@ -149,6 +159,20 @@ def _workspace() -> Iterator[tempfile.TemporaryDirectory[str]]:
 def _lab(target: Target, options: Options, folder: Path) -> AbstractContextManager[Lab]:
     deadline = time.monotonic() + options.budget
     return open_lab(target, folder, options.cache, options.progress, deadline, options.ray)
+
+
+@contextmanager
+def _needing_the_host() -> Iterator[None]:
+    """Candidates' failures are dealt with where they occur, so what arrives here is the host's."""
+    try:
+        yield
+    except JobFailed as failure:
+        if "[ONNXRuntimeError]" not in str(failure):
+            raise
+        raise InputError(
+            "ONNX Runtime fails on the model once it optimises it: export it again. "
+            f"It says: {failure}"
+        ) from None
 
 
 def _finished(graph: Graph, plan: Plan, contender: Contender, lab: Lab) -> Path:
