@@ -20,8 +20,8 @@ def test_the_host_goes_on_fusing_behind_a_blocked_kernel(tmp_path):
 
 
 def test_layers_that_share_weights_store_them_once(tmp_path):
-    net, weights = Net(), noise(96, 96)
-    y = net.input("x", noise(4, 96))
+    net, weights = Net(), noise(192, 192)  # which fill the panels of any tile
+    y = net.input("x", noise(4, 192))
     for layer in (weights, weights, weights.T, weights):
         y = net.MatMul(y, layer)
     options = {"strategy": "greedy", "estimator": "mock", "backends": "tvm,ort", "budget": 1}

@@ -99,6 +99,7 @@ def test_what_replaces_blocked_kernels_is_right(tmp_path, monkeypatch):
     """AVX-512's widths and blocks, with this CPU's instructions."""
     wide = replace(this_isa(), name="emulated", lanes=16, registers=32, block=16)
     monkeypatch.setitem(ISAS, "emulated", wide)
+    monkeypatch.setattr("collage.pipeline.foreign.fits_here", lambda isa: False)  # on AVX-512 too
     plan = plan_for("emulated", {"first*": "tvm", "second*": "tvm", "head*": "ort"}, tmp_path)
     graph, backends = graph_of(MODEL, FEEDS, tmp_path), backends_of(plan.target)
     tvm = backends["tvm"]
