@@ -7,6 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -170,10 +171,15 @@ def test_activations_are_right_for_small_large_and_infinite_values(op, name):
     y = getattr(net, op)(x, np.linspace(-1, 1, 16, dtype=np.float32).reshape(weights))
     model = net.model(ACTIVATIONS[name](net, y))
     samples = [{"x": noise(*shape) * np.float32(s)} for s in (0.1, 3, 100, 1e15, 1e38, np.inf)]
+    may_decline = this_isa().lanes == 16 and "gelu" in name.lower() and "tanh" not in name
     with layers(model, net.feeds) as runs:
-        for run in runs:
-            for feeds in samples:
-                assert error(run(feeds), on_host(model, feeds)[0]) <= TOLERANCE, feeds["x"].max()
+        for run, feeds in product(runs, samples):
+            try:
+                output = run(feeds)
+            except Exception as refusal:
+                assert may_decline and abs(feeds["x"]).max() > 1e37 and "declined" in str(refusal)
+            else:
+                assert error(output, on_host(model, feeds)[0]) <= TOLERANCE, feeds["x"].max()
 
 
 def test_normalisation_and_biases_are_folded():

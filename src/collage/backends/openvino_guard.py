@@ -56,8 +56,8 @@ def _on_floats(node: Any) -> Iterator[Any]:
             yield _is_ordinary(x)
         elif kind == "Power" and not _is_whole(node.input_value(1)):
             yield _is_ordinary(node.output(0))
-        elif kind in ("Softmax", "LogSoftmax") and not _weighs_a_product(node):
-            yield _below(node.output(0), np.inf)
+        elif kind == "Gelu" or (kind in ("Softmax", "LogSoftmax") and not _weighs_a_product(node)):
+            yield _below(node.output(0), np.inf)  # With AVX-512, GELU overflows early.
 
 
 def _weighs_a_product(softmax: Any) -> bool:

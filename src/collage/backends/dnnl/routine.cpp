@@ -4,6 +4,7 @@
 // for each shape. A node keeps the latest few, and its weights in each layout that was asked for.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -315,12 +316,29 @@ void execute(const Plan &plan, void *const *tensors, dnnl::stream &stream) {
     output.reorder.execute(stream, memories[DNNL_ARG_DST], given);
 }
 
+// With AVX-512, oneDNN's exact GELU gives infinity from 2^127 on, and NaN for infinity.
+bool gelu_may_be_wrong(const Layer &layer, void *const *tensors, const Shape *shapes) {
+  auto is_gelu = [](auto &step) { return ALGORITHMS[step.op] == algorithm::eltwise_gelu_erf; };
+  if (!__builtin_cpu_supports("avx512f") ||
+      std::none_of(layer.post_ops, layer.post_ops + layer.count, is_gelu))
+    return false;
+  int64_t count = 1;
+  for (int64_t size : dims_of(shapes[layer.output_position()])) count *= size;
+  auto output = static_cast<const float *>(tensors[layer.output_position()]);
+  int is_extreme = 0;
+  for (int64_t i = 0; i < count; i++) is_extreme |= !std::isfinite(output[i]);
+  return is_extreme;
+}
+
 const char *run(void *node, void *const *tensors, const Shape *shapes, const Threads *threads) {
   try {
-    Pool pool(*threads, static_cast<Layer *>(tensors[LAYER])->threads);
+    const Layer &layer = *static_cast<Layer *>(tensors[LAYER]);
+    Pool pool(*threads, layer.threads);
     auto stream = dnnl::threadpool_interop::make_stream(engine(), &pool);
     execute(*static_cast<Node *>(node)->plan(tensors, shapes, stream), tensors, stream);
-    return nullptr;
+    return gelu_may_be_wrong(layer, tensors, shapes)
+               ? "Collage declined a GELU of huge values or NaN: run the bundle's source.onnx."
+               : nullptr;
   } catch (const std::exception &error) {
     static thread_local char message[300];
     std::snprintf(message, sizeof message, "Collage could not use oneDNN: %s", error.what());
