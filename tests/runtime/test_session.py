@@ -32,6 +32,30 @@ def test_several_bundles_serve_many_threads_without_falling_back(tmp_path, monke
     assert max(worst_error(outputs, expected[n % 4]) for n, outputs in enumerate(results)) < 1e-4
 
 
+FIRST_CALLS_AT_ONCE = """
+import builtins, sys, time
+from concurrent.futures import ThreadPoolExecutor
+import collage, numpy
+
+session, usual = collage.load(sys.argv[1], strict=True), builtins.__import__
+# Bindings import as they set themselves up. A pause there lets the other threads in.
+builtins.__import__ = lambda *names, **more: time.sleep(0.02) or usual(*names, **more)
+feeds = {"image": numpy.ones((1, 32, 8, 8), "f")}
+with ThreadPoolExecutor(8) as threads:
+    results = threads.map(lambda _: session.run(None, feeds), range(8))
+print(len({outputs[1].tobytes() for outputs in results}))
+"""
+
+
+@pytest.mark.parametrize("backend", ["ort", "tvm", "openvino", "mnn"])
+def test_the_first_calls_of_a_process_may_come_at_once(backend, tmp_path):
+    options = {"strategy": "greedy", "estimator": "mock", "budget": 1}
+    pins = {"first*": backend, "second*": "ort", "head*": "ort"}
+    collage.optimize(convolutions(), inputs=FEEDS, pin=pins, **options).save(tmp_path)
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", FIRST_CALLS_AT_ONCE, tmp_path]
+    assert subprocess.check_output(command, timeout=60) == b"1\n"
+
+
 @pytest.mark.parametrize("kind", PINS)
 def test_wrong_feeds_raise_and_the_session_goes_on(kind, tmp_path):
     session = collage.load(saved(kind, tmp_path))

@@ -13,6 +13,10 @@ from collage.runtime.guard import require_ordinary
 
 GUARD = "collage/guard"  # names a last output, which says whether the others hold
 
+# The bindings set up their tables of types with the first array that goes in and the first that
+# comes out. Two threads that get there at once deadlock on the interpreter's lock, so do it now.
+openvino.Tensor(np.zeros(1, np.float32), shared_memory=True).data.copy()
+
 
 def configuration(threads: int) -> dict[str, Any]:
     return {
