@@ -83,8 +83,8 @@ def piper(model: Path, sample: Path) -> bool:
         # One session: the host starts all of a process's sessions from the same seed.
         session = collage.load(bundle)
         waves = {session.run(None, feeds)[0].tobytes() for _ in range(4)}
-    print(f"On {', '.join(result.shares)}, 4 calls gave {len(waves)} different waves.")
-    return len(waves) == 4
+    print(*result.notes, f"On {', '.join(result.shares)}, 4 calls gave {len(waves)} waves.")
+    return len(waves) == 4 and set(result.shares) != {"ort"}  # The host alone would show nothing.
 
 
 def main() -> int:

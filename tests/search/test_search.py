@@ -149,10 +149,8 @@ def test_a_pin_matches_a_node_by_its_own_name():
     assert placed(best(search).candidates) == {"a": "k", "b": "ort", "c": "k"}
 
 
-@pytest.mark.parametrize(("kernel_cost", "alternatives"), [(9, [{"a": "ort", "c": "k"}]), (1, [])])
-def test_a_cover_that_keeps_kernels_from_a_rounding_races_if_it_is_nearly_as_cheap(
-    kernel_cost, alternatives, tmp_path
-):
+@pytest.mark.parametrize("kernel_cost", [9, 1])
+def test_a_cover_that_keeps_kernels_from_a_rounding_races_however_dear(kernel_cost, tmp_path):
     net = Net()
     x = net.input("x", noise(4))
     model = net.model(net.Relu(net.Floor(net.Relu(x, out="a"), out="b"), out="c"))
@@ -161,7 +159,8 @@ def test_a_cover_that_keeps_kernels_from_a_rounding_races_if_it_is_nearly_as_che
     search = tiny.search(graph, tiny.backend("k", RELUS), estimator=estimator)
     first, *others = (placed(p.candidates) for p in search.cheapest(alternatives=True))
     assert first == {"a": "k", "b": "ort", "c": "k"}
-    assert others[:1] == [{"b": "ort"} | places for places in alternatives]
+    assert others[0] == {"a": "ort", "b": "ort", "c": "k"}
+    assert len(others) == (2 if kernel_cost == 9 else 1)  # without kernels, if nearly as cheap
 
 
 def test_the_cover_without_engines_races_however_cheap_an_engine_seems():

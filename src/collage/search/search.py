@@ -99,16 +99,17 @@ class Search:
     def _alternatives(
         self, best: list[Candidate], costs: Mapping[Candidate, Cost]
     ) -> list[list[Candidate]]:
-        """The cover without engines; and if nearly as cheap, one more exact or without kernels."""
+        """A cover without engines, a more exact one, and a nearly as cheap one without kernels."""
         graph, backends = self.offers.graph, self.offers.backends
         delicate: set[int] = set()  # nodes whose rounding errors may tip a later decision
         for node in reversed(graph.nodes):
             if node.index in delicate or is_discontinuous(node):
                 delicate.update(graph.predecessors[node.index])
         # An engine's price rests on a few noisy rounds, so a cover without engines always races.
+        # So does the exact one: it is what remains if the others' errors add up past the limit.
         views: list[tuple[Callable[[Candidate], bool], float]] = [
             (lambda c: backends[c.backend].kind != "engine", math.inf),
-            (lambda c: c.on_host or delicate.isdisjoint(c.region.indices), _CLOSE),
+            (lambda c: c.on_host or delicate.isdisjoint(c.region.indices), math.inf),
             (lambda c: backends[c.backend].kind != "kernel", _CLOSE),
         ]
         covers = [best]
