@@ -16,6 +16,8 @@ from collage.backends.tvm import Tvm
 from collage.bundle.steps import Toolchain, write_steps
 from collage.confirm.accuracy import error
 from collage.graph.region import Region
+from collage.kernels.codegen.gemm import table
+from collage.kernels.codegen.gemm.units import VectorUnit
 from collage.plan.candidate import Candidate
 from collage.plan.machine import ISAS, can_run, this_isa
 from collage.plan.target import BackendSpec, Target
@@ -44,13 +46,17 @@ def offered(model, feeds, label, folder, backend):
 def kernel(model, feeds, label, variant=0, isa=None, **knobs):
     """A function from feeds to the output. A declined call raises: nothing falls back here.
 
-    `variant` counts among those that have the given knobs, or is what `ANY_VARIANT` gives.
+    `variant` counts among those that have the given knobs, or is what `ANY_VARIANT` gives. For a
+    model with several outputs, the function gives a list.
     """
     backend = backend_for(isa)
     with _without_foreign_blocks(backend.target.isa), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         candidates = offered(model, feeds, label, folder, backend)
-        candidates = [c for c in candidates if knobs.keys() - {"storage"} <= dict(c.variant).keys()]
+        # A test's tolerance is that of the micro-kernel which it names, and else float32's.
+        is_split = [("micro_kernel", "split_bfloat16") in c.variant for c in candidates]
+        candidates = [c for c, split in zip(candidates, is_split, strict=True) if not split]
+        candidates = [c for c in candidates if _can_become(dict(c.variant), knobs)]
         indices = range(len(candidates))
         index = variant if isinstance(variant, int) else variant.draw(st.sampled_from(indices))
         assert index in indices, f"Only {len(indices)} variants are offered."
@@ -58,14 +64,32 @@ def kernel(model, feeds, label, variant=0, isa=None, **knobs):
         chosen = Candidate(
             chosen.region, "tvm", label, tuple((dict(chosen.variant) | knobs).items())
         )
-        code = backend.call(chosen).kernel
         # Narrower vectors run here too, so the library is linked for this machine.
         linker = _Linker(BackendSpec("tvm"), backend.target)
-        toolchain = Toolchain({"tvm": linker}, {backend.symbol(code): backend.compile(code)})
+        toolchain = Toolchain({"tvm": linker}, objects_of(chosen, backend))
         steps = write_steps(chosen.region.graph, [chosen], toolchain, folder)
         assert steps[0].library
         run = load_steps(folder, steps, steps[0].outputs, threads=2)
-        yield lambda inputs: run(inputs)[0]
+        yield run if steps[0].outputs[1:] else lambda inputs: run(inputs)[0]
+
+
+def _can_become(variant, knobs):
+    """Strassen takes the knobs of a packed product. Another micro-kernel takes float32's."""
+    algorithms = {variant.get("algorithm"), knobs.get("algorithm", variant.get("algorithm"))}
+    is_alike = len(algorithms) == 1 or algorithms == {"packed", "strassen"}
+    return is_alike and knobs.keys() <= variant.keys()
+
+
+_compiled = {}  # Most tests need the same few packers.
+
+
+def objects_of(candidate, backend):
+    codes = {backend.symbol(code): code for code in backend.call(candidate).codes}
+    keys = {symbol: (symbol, backend.target.instructions) for symbol in codes}
+    for symbol, code in codes.items():
+        if keys[symbol] not in _compiled:
+            _compiled[keys[symbol]] = backend.compile(code)
+    return {symbol: _compiled[key] for symbol, key in keys.items()}
 
 
 def _without_foreign_blocks(isa):
@@ -82,13 +106,18 @@ class _Linker(Tvm):
 def emulated(isa, monkeypatch):
     """The name of a target with another's widths and tiles, in this CPU's instructions."""
     wanted = {name: getattr(ISAS[isa], name) for name in ("lanes", "registers", "has_dot")}
-    monkeypatch.setitem(ISAS, "emulated", replace(this_isa(), name="emulated", block=0, **wanted))
-    monkeypatch.setattr("collage.kernels.library.generator_version", lambda: isa)
-    return "emulated"
+    name = f"emulated {isa}"
+    monkeypatch.setitem(ISAS, name, replace(this_isa(), name=name, block=0, **wanted))
+    # Its bytes have the other's sign and weights, and are multiplied in the plain form.
+    rows = [row for row in table.TABLE if isa in row.isas and row.weights == "int8x4"]
+    plain = [replace(row, isas=(name,), unit=VectorUnit(table.plain_dot)) for row in rows]
+    monkeypatch.setattr(table, "TABLE", [*plain, *table.TABLE])
+    return name
 
 
 def runnable_isas():
-    return [name for name, isa in ISAS.items() if isa.architecture and can_run(isa)]
+    """Without AMX, whose vector code is that of avx512vnni. `test_amx.py` has its own."""
+    return [n for n, isa in ISAS.items() if isa.architecture and can_run(isa) and n != "amx"]
 
 
 def reference(model, feeds):

@@ -63,7 +63,7 @@ def test_both_layouts_are_offered_where_padding_is_safe(
     x = net.input("x", noise(1, channels, 6, 6), [1, channels if is_proven else None, 6, 6])
     model = net.model(layer(net, x, "product", channels, 32))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for())
-    is_planar = ["panels" in dict(candidate.variant) for candidate in candidates]
+    is_planar = [("algorithm", "planar") in candidate.variant for candidate in candidates]
     assert set(is_planar) == {not can_be_blocked, True}
 
 

@@ -16,7 +16,7 @@ TILES = st.sampled_from([(4, 3), (6, 2), (6, 4), (7, 1)])
 
 
 def knobs(tile):
-    return {"rows": tile[0], "vectors": tile[1], "span": 4 * tile[0]}
+    return {"algorithm": "direct", "rows": tile[0], "vectors": tile[1], "block": 4 * tile[0]}
 
 
 def images(net, name, channels):
@@ -68,7 +68,7 @@ def test_an_operand_must_span_all_pixels_or_one(tmp_path):
     variants = [
         dict(c.variant) for c in offered(model, columns, "product", tmp_path, backend_for())
     ]
-    assert variants and not any("span" in variant for variant in variants)
+    assert variants and all(variant["algorithm"] != "direct" for variant in variants)
 
 
 @settings(max_examples=10)

@@ -20,7 +20,7 @@ BLOCKS = st.sampled_from([16, 32, 48, 144])
 
 
 def knobs(strassen):
-    return {"strassen": strassen, "block": 96}
+    return {"algorithm": "strassen" if strassen else "packed", "block": 96}
 
 
 @settings(max_examples=14)
@@ -129,7 +129,9 @@ def test_every_small_number_of_rows(isa, strassen, storage):
     weights[0, :2] = 2.0**-24, -0.0  # the least float16, which is subnormal
     model = net.model(net.Relu(net.MatMul(net.input("x", noise(1, 215), [None, 215]), weights)))
     cases = [{"x": noise(rows, 215)} for rows in (*range(1, 15), 50, 1, 200)]
-    with kernel(model, net.feeds, "product", isa=isa, storage=storage, **knobs(strassen)) as run:
+    with kernel(
+        model, net.feeds, "product", isa=isa, micro_kernel=storage, **knobs(strassen)
+    ) as run:
         assert_agrees(run, [(feeds, reference(model, feeds)) for feeds in cases], TOLERANCE)
 
 
@@ -141,12 +143,12 @@ def test_weights_are_narrowed_only_where_every_one_is_exact(storage, spoiled, tm
         weights[spoiled, spoiled] = np.nextafter(np.float32(1), np.float32(2))
     model = net.model(net.MatMul(net.input("x", noise(1, 400)), weights))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for("avx2"))
-    storages = {dict(candidate.variant).get("storage") for candidate in candidates}
-    assert storages == ({None, storage} if spoiled is None else {None})
+    names = {dict(candidate.variant)["micro_kernel"] for candidate in candidates}
+    assert names == ({"float32", storage} if spoiled is None else {"float32"})
 
 
 def test_pointwise_convolution_with_narrow_weights():
     net, weights = Net(), in_16_bits(noise(48, 144, 1, 1), "bfloat16")
     model = net.model(net.Conv(net.input("x", noise(2, 144, 9, 7)), weights))
-    with kernel(model, net.feeds, "product", storage="bfloat16", **knobs(0)) as run:
+    with kernel(model, net.feeds, "product", micro_kernel="bfloat16", **knobs(0)) as run:
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)

@@ -78,7 +78,6 @@ def test_a_deep_layer_at_each_vector_width(isa):
 
 @pytest.mark.parametrize("taps", [1, 3])
 def test_arms_signed_bytes_emulated(taps, monkeypatch):
-    monkeypatch.setattr("collage.kernels.words.shift", lambda isa, per_word: 128)
     isa = emulated("neondot", monkeypatch)
     check(32, 16, taps, 1, 5, qdq=False, isa=isa)
 

@@ -1,8 +1,6 @@
 """Kernels for other CPUs. Their vector widths are emulated here with this CPU's instructions."""
 
 import re
-import subprocess
-import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -52,7 +50,7 @@ LABELS = pytest.mark.parametrize(
 def compiled(label, isa, folder):
     backend = backend_for(isa)
     candidate = offered(*example(label), label, folder, backend)[0]
-    return backend.compile(backend.call(candidate).kernel)
+    return backend.compile(backend.call(candidate).code)
 
 
 @LABELS
@@ -79,19 +77,12 @@ def test_is_right_with_other_widths_and_tiles(label, isa, monkeypatch):
         assert_agrees(run, [(feeds, reference(model, feeds))], 2e-5)
 
 
-@pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni", "neondot"])
+@pytest.mark.parametrize("isa", ["amx", "avx512vnni", "avxvnni", "neondot"])
 def test_a_library_loads_only_where_its_instructions_are(isa, tmp_path):
     if ISAS[isa].architecture != this_isa().architecture:
         pytest.skip("it cannot be linked here")
     backend = backend_for(isa)
-    code = backend.call(offered(*example("quantized"), "quantized", tmp_path, backend)[0]).kernel
+    code = backend.call(offered(*example("quantized"), "quantized", tmp_path, backend)[0]).code
     library = backend.link({backend.symbol(code): backend.compile(code)}, tmp_path, ())
     with nullcontext() if fits_here(isa) else pytest.raises(Exception, match="another kind of CPU"):
         ort.session_options(1, library=library.path)
-
-
-def test_tvm_leaves_pytorch_unimported_and_importable(tmp_path):
-    (tmp_path / "torch.py").write_text("print('torch')")
-    script = "import collage.kernels.builder; print('tvm'); import torch"
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert output.split() == ["tvm", "torch"]

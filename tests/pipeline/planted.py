@@ -9,7 +9,8 @@ import pytest
 
 from collage.backends.dnnl.backend import Dnnl
 from collage.backends.tvm import Tvm
-from collage.kernels.family import Kernel
+from collage.kernels.abi import Kernel
+from collage.kernels.family import Constant
 from collage.plan.target import BackendSpec, Target
 
 _CLASSES = {"tvm": Tvm, "dnnl": Dnnl}
@@ -27,21 +28,21 @@ class Spoiled:
 
     kernel: Kernel
     fault: str
-    output: int  # its position among the tensors
-    dtype: str
-    sizes: tuple[int, ...]  # of the first operand in the sample
+    first: str  # the name of its first input
+    sizes: tuple[int, ...]  # of that input in the sample
 
     def emit(self, b):
-        from collage.kernels.builder import equal
-        from collage.kernels.tir import tirx
+        from collage.kernels.codegen.builder import equal
+        from collage.kernels.codegen.tir import tirx
 
         if self.fault == "does not compile":
             raise NotImplementedError("planted")
         if self.fault == "declines":
-            b.require(*map(equal, b.shape(0, len(self.sizes)), self.sizes))
+            b.require(*map(equal, b.shape(self.first, len(self.sizes)), self.sizes))
         self.kernel.emit(b)
         if self.fault == "wrong":
-            b.tensor(self.output, self.dtype)[0] = tirx.const(7, self.dtype)
+            output = b.tensor("output")
+            output[0] = tirx.const(7, output.dtype)
 
 
 class _Planted:
@@ -61,15 +62,15 @@ class _Planted:
 
 class PlantedTvm(_Planted, Tvm):
     def spoiled(self, call, region):
-        output = len(call.operands), np.dtype(region.outputs[0].dtype).name
-        sizes = tuple(call.operands[0].observed[0]) if self.fault == "declines" else ()
-        return replace(call, kernel=Spoiled(call.kernel, self.fault, *output, sizes))
+        name, first = next(iter(call.inputs.items()))
+        sizes = tuple(first.observed[0]) if self.fault == "declines" else ()
+        return replace(call, kernel=Spoiled(call.kernel, self.fault, name, sizes))
 
 
 class PlantedDnnl(_Planted, Dnnl):
     def spoiled(self, call, region):
-        layer, data, weights, *rest = call.operands
-        return replace(call, operands=[layer, data, lambda: weights() * np.float32(1.02), *rest])
+        weights = Constant(lambda: call.inputs["weights"].array() * np.float32(1.02))
+        return replace(call, inputs={**call.inputs, "weights": weights})
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from collage.graph.graph import Node
 from collage.plan.candidate import Candidate, Variant
@@ -14,6 +14,7 @@ from collage.rules import Offer, Rule
 from collage.runtime.manifest import installed_version
 
 if TYPE_CHECKING:
+    from collage.kernels.abi import Code
     from collage.kernels.family import Call
     from collage.kernels.library import Library
 
@@ -98,11 +99,19 @@ class KernelBackend(Backend):
     def call(self, candidate: Candidate) -> Call: ...
 
     @abstractmethod
-    def symbol(self, kernel: Any) -> str:
-        """Names the code for the kernel of one of its own calls."""
+    def symbol(self, code: Code) -> str:
+        """Names the code of one of its own calls."""
 
     @abstractmethod
-    def compile(self, kernel: Any) -> bytes: ...
+    def compile(self, code: Code) -> bytes: ...
+
+    @abstractmethod
+    def source_version(self, label: str | None = None) -> str:
+        """Of the source that generates the kernels with this label, or all of them."""
+
+    @abstractmethod
+    def upgraded(self, label: str, variant: Variant) -> Variant:
+        """Today's name for a variant in a plan that an earlier release may have written."""
 
     def carry(self, symbols: Container[str], folder: Path) -> Sequence[Path]:
         """Put into `folder` the shared libraries that its own among these symbols call."""

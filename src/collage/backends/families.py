@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from collage import rules
 from collage.backends.backend import KernelBackend
 from collage.errors import suggestion
+from collage.files import digest
 from collage.kernels import library
 from collage.kernels.family import Call, Family, Unsupported, need_whole
+from collage.kernels.version import version_of
 from collage.plan.candidate import Candidate, Variant
 
 
@@ -38,7 +41,15 @@ class FamilyBackend(KernelBackend):
         family = self.families()[candidate.label]
         call = family.call(candidate.region, dict(candidate.variant), self.target)
         need_whole(candidate.region, call)
-        return call
+        return replace(call, version=self.source_version(candidate.label))
+
+    def source_version(self, label: str | None = None) -> str:
+        if label is None:
+            return digest([self.source_version(label) for label in self.families()])
+        return version_of(self.families()[label].call.__module__)
+
+    def upgraded(self, label: str, variant: Variant) -> Variant:
+        return tuple(sorted(self.families()[label].upgrade(dict(variant)).items()))
 
     def link(
         self, objects: Mapping[str, bytes], folder: Path, needs: Sequence[Path]

@@ -6,51 +6,25 @@ which the host blocks. So the host sees a blocked tensor, and goes on fusing. Af
 markers and the reorders that undo each other are taken out.
 """
 
-from __future__ import annotations
-
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper
 
-from collage.graph.extract import described
-from collage.graph.graph import Value, names_read, op_of
+from collage.bundle.kernel_node import BLOCKED, Constants, add_kernel
+from collage.graph.graph import names_read, op_of
 from collage.graph.host import host_session, replace_all
 from collage.graph.region import Region
 from collage.graph.simplify import drop_unused, post_order
-from collage.graph.weights import WeightFile, save_with_weights
+from collage.graph.weights import save_with_weights
+from collage.kernels.abi import Code
+from collage.kernels.family import Call
+from collage.kernels.library import Library
 from collage.runtime import ort
 
-if TYPE_CHECKING:
-    from collage.kernels.family import Call
-    from collage.kernels.library import Library
-
 NAME_END = "@collage"
-_BLOCKED = "com.microsoft.nchwc"
-
-
-class _PackedWeights:
-    """Layers that share their weights go on sharing them."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = WeightFile(path)
-        self.tensors: dict[object, onnx.TensorProto] = {}
-
-    def add(self, name: str, array: NDArray[Any]) -> str:
-        key = array.dtype, array.shape, hashlib.sha256(array.ravel().data).digest()
-        if key not in self.tensors:
-            self.tensors[key] = self._file.add(name, array)
-        return self.tensors[key].name
-
-
-def kernel_name(region: Region) -> str:
-    return f"collage/{region.first}"
 
 
 def write_optimized(
@@ -71,13 +45,13 @@ def write_optimized(
 
 def write_with_kernels(
     model: onnx.ModelProto,
-    kernels: Sequence[tuple[Region, Call, str]],
+    kernels: Sequence[tuple[Region, Call, Mapping[Code, int]]],
     library: Library,
     path: Path,
     *,
     optimize: bool,
 ) -> None:
-    """Write `model` with each region replaced by its call of the kernel with that symbol.
+    """Write `model` with each region replaced by its call, whose codes the library lists so.
 
     The host optimises only for this CPU. Without `optimize`, that is left to whoever loads it.
     """
@@ -85,14 +59,14 @@ def write_with_kernels(
     replaced = {node.name for region, _, _ in kernels for node in region.nodes}
     replace_all(graph.node, (node for node in graph.node if replaced.isdisjoint(node.output)))
     replace_all(graph.value_info, (info for info in graph.value_info if info.name not in replaced))
-    weights = _PackedWeights(path.with_name(f"{path.name}.kernels"))
-    for region, call, symbol in kernels:
-        _add_kernel(graph, region, call, library, library.positions[symbol], weights)
-    packed = list(weights.tensors.values())
-    # Packed weights pass the optimiser as inputs, so that it neither copies nor misaligns them.
-    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in packed)
+    constants = Constants(path.with_name(f"{path.name}.kernels"))
+    for region, call, positions in kernels:
+        add_kernel(graph, region, call, positions, library, constants)
+    tensors = list(constants.tensors.values())
+    # They pass the optimiser as inputs, so that it neither copies them nor has them packed.
+    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors)
     drop_unused(graph)
-    domains = {library.domain, _BLOCKED} - {opset.domain for opset in model.opset_import}
+    domains = {library.domain, BLOCKED} - {opset.domain for opset in model.opset_import}
     model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(domains))
 
     folder = kernels[0][0].graph.folder
@@ -101,9 +75,11 @@ def write_with_kernels(
     else:
         replace_all(graph.node, _sorted(graph.node))
         save_with_weights(model, folder, path)
-    graph, names = model.graph, {tensor.name for tensor in packed}
-    replace_all(graph.input, (value for value in graph.input if value.name not in names))
-    graph.initializer.extend(packed)
+    graph = model.graph
+    replace_all(
+        graph.input, (value for value in graph.input if value.name not in constants.tensors)
+    )
+    graph.initializer.extend(tensors)
     _remove_reorders(graph)
     path.write_bytes(model.SerializeToString())
 
@@ -112,65 +88,6 @@ def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
     sources = ([producers[name] for name in names_read(n) if name in producers] for n in nodes)
     return [nodes[index] for index in TopologicalSorter(dict(enumerate(sources))).static_order()]
-
-
-def _add_kernel(
-    graph: onnx.GraphProto,
-    region: Region,
-    call: Call,
-    library: Library,
-    position: int,
-    weights: _PackedWeights,
-) -> None:
-    name, output = kernel_name(region), region.outputs[0]
-    inputs = []
-    for number, operand in enumerate(call.operands):
-        own_name = f"{name}/operand{number}"
-        if not isinstance(operand, Value):
-            own_name = weights.add(own_name, np.asarray(operand(), order="C"))
-        elif number in call.blocked_operands:
-            reorder = helper.make_node("ReorderInput", [operand.name], [own_name], domain=_BLOCKED)
-            graph.node.append(reorder)
-        elif call.channels_last:
-            graph.node.append(
-                helper.make_node("Transpose", [operand.name], [own_name], perm=[0, 2, 3, 1])
-            )
-        else:
-            own_name = operand.name
-        inputs.append(own_name)
-    result = f"{name}/result" if call.blocked_output or call.channels_last else output.name
-    graph.node.append(
-        helper.make_node("Kernel", inputs, [result], name, domain=library.domain, kernel=position)
-    )
-    # Without the type of a custom op's output, the host loses the fusions behind it.
-    if all(value.name != output.name for value in graph.output):
-        graph.value_info.append(described(output))
-    if result != output.name:
-        _restore_layout(graph, result, output, library.block if call.blocked_output else 0)
-
-
-def _restore_layout(graph: onnx.GraphProto, result: str, output: Value, block: int) -> None:
-    """From blocks of channels, or without a `block` from channels last."""
-    batch, _, height, width = output.dims or [None] * 4
-    channels = output.observed[0][1]
-
-    def declare(name: str, *shape: int | str | None) -> None:
-        element = output.type.tensor_type.elem_type
-        graph.value_info.append(helper.make_tensor_value_info(name, element, shape))
-
-    if not block:  # The host itself cancels transposes between quantised ops.
-        declare(result, batch, height, width, channels)
-        graph.node.append(helper.make_node("Transpose", [result], [output.name], perm=[0, 3, 1, 2]))
-        return
-    spare = -channels % block
-    plain = output.name if spare else f"{result}/plain"
-    declare(result, batch, channels + spare, height, width)
-    graph.node.append(
-        helper.make_node("ReorderOutput", [result], [plain], domain=_BLOCKED, channels=channels)
-    )
-    if not spare:  # The host blocks a pool only if its channels fill the blocks.
-        declare(plain, batch, channels, height, width)
-        graph.node.append(helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1]))
 
 
 def _remove_reorders(graph: onnx.GraphProto) -> None:
@@ -183,7 +100,7 @@ def _remove_reorders(graph: onnx.GraphProto) -> None:
             continue
         if _is_reorder(node, "Input") and _is_reorder(source, "Output"):
             same_as[node.output[0]] = source.input[0]
-        elif op_of(node) == f"{_BLOCKED}.MaxPool" and _changes_nothing(node):
+        elif op_of(node) == f"{BLOCKED}.MaxPool" and _changes_nothing(node):
             same_as[node.output[0]] = node.input[0]
     kept = {node.output[0] for node in post_order(graph.node, [v.name for v in graph.output])}
     replace_all(graph.node, (node for node in graph.node if node.output[0] in kept))
@@ -192,7 +109,7 @@ def _remove_reorders(graph: onnx.GraphProto) -> None:
 
 def _is_reorder(node: onnx.NodeProto, direction: str) -> bool:
     is_channels_last = any(a.name == "channels_last" and a.i for a in node.attribute)
-    return op_of(node) == f"{_BLOCKED}.Reorder{direction}" and not is_channels_last
+    return op_of(node) == f"{BLOCKED}.Reorder{direction}" and not is_channels_last
 
 
 def _changes_nothing(pool: onnx.NodeProto) -> bool:

@@ -106,7 +106,8 @@ def write_host_step(
         backend = toolchain.backends[candidate.backend]
         assert isinstance(backend, KernelBackend)
         call = backend.call(candidate)
-        calls.append((candidate.region, call, backend.symbol(call.kernel)))
+        positions = {code: library.positions[backend.symbol(code)] for code in call.codes}
+        calls.append((candidate.region, call, positions))
     cross_built = not fits_here(backend.target.isa)
     write_with_kernels(model, calls, library, path, optimize=not cross_built)
     needs = [path.name for path in library.needs]

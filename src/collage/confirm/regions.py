@@ -1,5 +1,6 @@
 """Checks each region by itself, on the real tensors that the samples and other shapes produce."""
 
+import functools
 import hashlib
 import pickle
 import tempfile
@@ -46,9 +47,9 @@ class RegionCheck:
     def __call__(self, candidates: Sequence[Candidate]) -> Mapping[Candidate, str]:
         """Why those that are wrong are."""
         cache, findings = self._lab.cache, self._findings
-        contexts = {name: self._lab.context(name) for name in {c.backend for c in candidates}}
+        context = functools.cache(self._lab.context)
         keys = {
-            c: digest(self._subject, c.region.indices, c.key, contexts[c.backend])
+            c: digest(self._subject, c.region.indices, c.key, context(c.backend, c.label))
             for c in candidates
             if c not in findings
         }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 
 from collage.cost.cache import Cache
 from collage.cost.estimator import Estimator, pairs
@@ -21,7 +22,9 @@ class CachedEstimator:
 
     inner: Estimator
     cache: Cache
-    context: Callable[[str], object]  # for a backend's name, all else that its costs depend on
+    context: Callable[
+        [str, str], object
+    ]  # for a backend and a label, all else that costs depend on
     # The budget, and all that competes for it. A run that repeats them would reach no further.
     reach: object = None
     is_disturbed: Callable[[], bool] = bool  # From then on, answers hold for this run only.
@@ -29,17 +32,17 @@ class CachedEstimator:
     _known: dict[str, Cost | None] = field(default_factory=dict, init=False, repr=False)
 
     def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
-        contexts = {name: self.context(name) for name in {c.backend for c in candidates}}
-        known = self._known
+        known, context = self._known, cache(self.context)
         for candidate in candidates:
             if candidate.key not in known:
-                found = known[candidate.key] = self._look_up(candidate, contexts[candidate.backend])
+                own = context(candidate.backend, candidate.label)
+                found = known[candidate.key] = self._look_up(candidate, own)
                 self.hits += isinstance(found, Seconds | Invalid) and not candidate.on_host
         yield from ((c, cost) for c in candidates if (cost := known[c.key]) is not None)
         missing = [candidate for candidate in candidates if known[candidate.key] is None]
         for candidate, cost in pairs(self.inner.estimate(missing) if missing else ()):
             if known[candidate.key] != cost:  # A second measurement replaces the first.
-                self._keep(candidate, cost, contexts[candidate.backend])
+                self._keep(candidate, cost, context(candidate.backend, candidate.label))
             yield candidate, cost
 
     def _keep(self, candidate: Candidate, cost: Cost, context: object) -> None:

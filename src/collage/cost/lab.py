@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from collage.backends.backend import Backends, KernelBackend
 from collage.backends.registry import backends_of
@@ -15,6 +14,7 @@ from collage.cost.cluster.cluster import Cluster, open_cluster
 from collage.cost.timer import Timer
 from collage.cost.workers import JobFailed, Workers, compiler_count
 from collage.files import StrPath
+from collage.kernels.abi import Code
 from collage.plan.candidate import Candidate
 from collage.plan.target import HOST, Target
 
@@ -36,10 +36,17 @@ class Lab:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def context(self, backend: str) -> object:
-        """All that a backend's timings and results depend on, besides the model."""
-        machine = self.target.cpu, self.target.isa, self.target.threads
-        return machine, self._identity(HOST), self._identity(backend)
+    def context(self, backend: str, label: str | None = None) -> object:
+        """All that a backend's timings and results depend on, besides the model.
+
+        With a label, it covers only the kernels of that family.
+        """
+        machine, own = (
+            (self.target.cpu, self.target.isa, self.target.threads),
+            self.backends[backend],
+        )
+        context = machine, self._identity(HOST), self._identity(backend)
+        return (*context, own.source_version(label)) if isinstance(own, KernelBackend) else context
 
     def _identity(self, backend: str) -> object:
         if isinstance(self.workers, Cluster):
@@ -48,13 +55,13 @@ class Lab:
 
     def compile(self, candidates: Iterable[Candidate]) -> tuple[Toolchain, Mapping[Candidate, str]]:
         """A toolchain with these candidates' kernels, and why those that failed did."""
-        symbols: dict[Candidate, str] = {}
-        jobs: dict[str, tuple[KernelBackend, Any]] = {}
+        symbols: dict[Candidate, list[str]] = {}
+        jobs: dict[str, tuple[KernelBackend, Code]] = {}
         for candidate in candidates:
             if isinstance(backend := self.backends[candidate.backend], KernelBackend):
-                kernel = backend.call(candidate).kernel
-                symbols[candidate] = backend.symbol(kernel)
-                jobs[symbols[candidate]] = backend, kernel
+                own = {backend.symbol(c): (backend, c) for c in backend.call(candidate).codes}
+                symbols[candidate] = list(own)
+                jobs |= own
         objects = {symbol: self.cache.get("object", symbol) for symbol in jobs}
         missing = [s for s, code in objects.items() if code is None and s not in self._failed]
         results = self.workers.map(_compile, [jobs[symbol] for symbol in missing])
@@ -63,8 +70,10 @@ class Lab:
                 self._failed[symbol] = f"it does not compile: {result}"
             else:
                 objects[symbol] = result
-                self.cache.put("object", symbol, type(jobs[symbol][1]).__name__, result)
-        failures = {c: self._failed[s] for c, s in symbols.items() if s in self._failed}
+                self.cache.put("object", symbol, type(jobs[symbol][1].kernel).__name__, result)
+        failures = {
+            c: self._failed[s] for c, own in symbols.items() for s in own if s in self._failed
+        }
         return Toolchain(self.backends, {s: code for s, code in objects.items() if code}), failures
 
 
@@ -89,6 +98,6 @@ def open_lab(
         yield Lab(target, backends, records, workers, timer, say, deadline)
 
 
-def _compile(job: tuple[KernelBackend, Any]) -> bytes:
-    backend, kernel = job
-    return backend.compile(kernel)
+def _compile(job: tuple[KernelBackend, Code]) -> bytes:
+    backend, code = job
+    return backend.compile(code)

@@ -19,7 +19,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from collage.bundle.host_step import NAME_END, kernel_name, write_optimized
+from collage.bundle.host_step import NAME_END, write_optimized
+from collage.bundle.kernel_node import kernel_name
 from collage.bundle.steps import Toolchain, write_steps
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model

@@ -10,18 +10,30 @@
 #include <string.h>
 
 #include "custom_op.h"
+#include "packed.h"
 
-typedef struct { int64_t tasks, scratch_floats; Shape output; } Launch;
+typedef struct { int64_t tasks, scratch_bytes; Shape outputs[MAX_OUTPUTS]; } Launch;
 
 // The tag says what an earlier task of the same call left in the thread's scratch memory.
 typedef struct { int64_t declined, tag; } State;
 
 // With a task of -1 a kernel only fills in the launch.
 typedef int Kernel(void **tensors, const Shape *inputs, Launch *launch, State *state,
-                   float *scratch, int64_t task);
+                   void *scratch, int64_t task);
 
-// A node has a kernel, or a routine with its state.
-typedef struct { Kernel *kernel; const Routine *routine; void *state; } Node;
+typedef struct { Kernel *kernel; const Routine *routine; } Code;  // one of the two
+
+// A row of a node's attribute `packings`. The packer is a kernel whose inputs are `count` of the
+// node's, from `first` on, and whose output stands in for the node's input `slot`.
+typedef struct { int64_t slot, packer, first, count, key, plain_bytes; } Packing;
+
+typedef struct {
+  Code code;
+  void *state;               // a routine's
+  int64_t inputs;            // that a call reads. The packers' follow them.
+  void *packed[MAX_INPUTS];  // by slot
+  const char *failure;       // of a packer, for which every call fails
+} Node;
 
 // Defines KERNELS, DOMAIN, ORT_VERSION and CPU_FITS.
 #include "kernels.h"
@@ -41,16 +53,18 @@ static void *const *api;
 #define GetDimensions ENTRY(62, void *, int64_t *, size_t)
 #define GetTensorTypeAndShape ENTRY(65, void *, void **)
 #define KernelInfoGetAttribute_int64 ENTRY(86, const void *, const char *, int64_t *)
-#define KernelContext_GetInputCount ENTRY(88, void *, size_t *)
+#define KernelContext_GetOutputCount ENTRY(89, void *, size_t *)
 #define KernelContext_GetInput ENTRY(90, void *, size_t, void **)
 #define KernelContext_GetOutput ENTRY(91, void *, size_t, const int64_t *, size_t, void **)
 #define ReleaseTensorTypeAndShapeInfo ((void (*)(void *))api[99])
+#define KernelInfoGetAttributeArray_int64 ENTRY(163, const void *, const char *, void *, size_t *)
+#define KernelInfoGetConstantInput_tensor ENTRY(249, const void *, size_t, int *, void **)
 #define KernelContext_ParallelFor ENTRY(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
 #define TRY(call) do { Status *status = (call); if (status) return status; } while (0)
 
 typedef struct {
   Kernel *kernel;
-  void *tensors[MAX_INPUTS + 1];
+  void *tensors[MAX_INPUTS + MAX_OUTPUTS];
   Shape shapes[MAX_INPUTS + 1];
   Launch launch;
   uint64_t number;
@@ -61,14 +75,16 @@ static const char DECLINED[] =
     "A Collage kernel declined shapes or values that it is not exact for: "
     "run these inputs on the bundle's source.onnx, as collage.load does by itself.";
 static const char OUT_OF_MEMORY[] = "A Collage kernel ran out of memory.";
+static const char NOT_CONSTANT[] = "A Collage kernel's weights must be initializers, not inputs.";
+static const char FOREIGN[] = "This model belongs to another Collage library.";
 
 // Each thread has its own scratch memory, so calls may run side by side and it stays in the
 // core's cache.
 typedef struct {
-  int64_t floats;
+  int64_t bytes;
   State state;
   uint64_t call;
-  _Alignas(64) float data[];
+  _Alignas(64) char data[];
 } Scratch;
 
 static pthread_key_t scratch_key;
@@ -79,13 +95,13 @@ __attribute__((constructor)) static void create_scratch_key(void) {
 
 static Scratch *scratch_for(const Call *call) {
   Scratch *scratch = pthread_getspecific(scratch_key);
-  int64_t floats = (call->launch.scratch_floats + 15) / 16 * 16;
-  if (!scratch || scratch->floats < floats) {
+  int64_t bytes = call->launch.scratch_bytes;  // whole cache lines
+  if (!scratch || scratch->bytes < bytes) {
     free(scratch);
-    scratch = aligned_alloc(64, sizeof(Scratch) + floats * sizeof(float));
+    scratch = aligned_alloc(64, sizeof(Scratch) + bytes);
     pthread_setspecific(scratch_key, scratch);
     if (!scratch) return NULL;
-    *scratch = (Scratch){.floats = floats};
+    *scratch = (Scratch){.bytes = bytes};
   }
   if (scratch->call != call->number) {
     scratch->call = call->number;
@@ -105,15 +121,29 @@ static void run_task(void *data, size_t task) {
   if (scratch->state.declined) call->failure = DECLINED;
 }
 
-static Status *read_shape(void *value, Shape *shape) {
+static Status *read_tensor(void *value, Call *call, size_t position) {
+  Shape *shape = &call->shapes[position];
   void *info;
   size_t rank = 0;
+  TRY(GetTensorMutableData(value, &call->tensors[position]));
   TRY(GetTensorTypeAndShape(value, &info));
   Status *status = GetDimensionsCount(info, &rank);
   if (!status) status = GetDimensions(info, shape->sizes, rank < MAX_RANK ? rank : MAX_RANK);
   ReleaseTensorTypeAndShapeInfo(info);
   shape->rank = rank;
   return status;
+}
+
+// Asks the kernel for its outputs' shapes and its tasks. Returns 0 if it declines.
+static int begin(Call *call, Code code) {
+  static _Atomic uint64_t calls;
+  call->kernel = code.kernel;
+  call->number = ++calls;
+  call->failure = NULL;
+  if (code.routine) return code.routine->shape(call->tensors, call->shapes, call->launch.outputs);
+  State state = {0};
+  code.kernel(call->tensors, call->shapes, &call->launch, &state, NULL, -1);
+  return !state.declined;
 }
 
 typedef struct { void *context; Status *status; } Host;
@@ -126,62 +156,109 @@ static void run_on_host(void *context, void (*task)(void *, size_t), size_t task
 static Status *run_routine(const Node *node, const Call *call, void *context) {
   Host host = {context, NULL};
   Threads threads = {&host, run_on_host};
-  const char *failure = node->routine->run(node->state, call->tensors, call->shapes, &threads);
+  const char *failure = node->code.routine->run(node->state, call->tensors, call->shapes, &threads);
   return failure && !host.status ? CreateStatus(FAIL, failure) : host.status;
 }
 
 static Status *compute(void *data, void *context) {
-  static _Atomic uint64_t calls;
   const Node *node = data;
+  if (node->failure) return CreateStatus(FAIL, node->failure);
   Call call;
-  call.kernel = node->kernel;
-  call.number = ++calls;
-  call.failure = NULL;
-  size_t count;
   void *value;
-  TRY(KernelContext_GetInputCount(context, &count));
-  if (count > MAX_INPUTS) return CreateStatus(FAIL, DECLINED);
-  for (size_t i = 0; i < count; i++) {
+  for (int64_t i = 0; i < node->inputs; i++) {
+    if ((call.tensors[i] = node->packed[i])) continue;
     TRY(KernelContext_GetInput(context, i, &value));
-    TRY(read_shape(value, &call.shapes[i]));
-    TRY(GetTensorMutableData(value, &call.tensors[i]));
+    TRY(read_tensor(value, &call, i));
   }
-  State state = {0};
-  if (node->routine)
-    state.declined = !node->routine->shape(call.tensors, call.shapes, &call.launch.output);
-  else
-    call.kernel(call.tensors, call.shapes, &call.launch, &state, NULL, -1);
-  if (state.declined) return CreateStatus(FAIL, DECLINED);
-  const Shape *shape = &call.launch.output;
-  TRY(KernelContext_GetOutput(context, 0, shape->sizes, shape->rank, &value));
-  TRY(GetTensorMutableData(value, &call.tensors[count]));
-  for (int64_t axis = 0; axis < shape->rank; axis++)
-    if (shape->sizes[axis] == 0) return NULL;
-  call.shapes[count] = *shape;
-  if (node->routine) return run_routine(node, &call, context);
+  if (!begin(&call, node->code)) return CreateStatus(FAIL, DECLINED);
+  size_t outputs, empty = 0;
+  TRY(KernelContext_GetOutputCount(context, &outputs));
+  if (outputs > MAX_OUTPUTS) return CreateStatus(FAIL, FOREIGN);
+  for (size_t i = 0; i < outputs; i++) {
+    const Shape *shape = &call.launch.outputs[i];
+    TRY(KernelContext_GetOutput(context, i, shape->sizes, shape->rank, &value));
+    TRY(GetTensorMutableData(value, &call.tensors[node->inputs + i]));
+    int64_t elements = 1;
+    for (int64_t axis = 0; axis < shape->rank; axis++) elements *= shape->sizes[axis];
+    empty += !elements;
+  }
+  if (empty == outputs) return NULL;
+  call.shapes[node->inputs] = call.launch.outputs[0];
+  if (node->code.routine) return run_routine(node, &call, context);
   TRY(KernelContext_ParallelFor(context, run_task, call.launch.tasks, 0, &call));
   return call.failure ? CreateStatus(FAIL, call.failure) : NULL;
 }
 
-static Status *create(const void *op, const void *table, const void *info, void **kernel) {
+static int is_listed(int64_t position) {
+  return 0 <= position && position < (int64_t)(sizeof KERNELS / sizeof *KERNELS);
+}
+
+typedef struct { Call call; int64_t inputs; } PackerCall;
+
+static int run_packer(void *packed, void *data) {
+  PackerCall *packer = data;
+  Call *call = &packer->call;
+  call->tensors[packer->inputs] = packed;
+  for (int64_t task = 0; task < call->launch.tasks && !call->failure; task++) run_task(call, task);
+  return !call->failure;
+}
+
+// A packer's output has two axes: its words, and the bytes of one.
+static Status *pack(Node *node, const Packing *packing, const void *info) {
+  if (!is_listed(packing->packer) || packing->slot >= node->inputs || packing->count > MAX_INPUTS)
+    return CreateStatus(FAIL, FOREIGN);
+  PackerCall packer = {.inputs = packing->count};
+  Call *call = &packer.call;
+  for (int64_t i = 0; i < packing->count; i++) {
+    int is_constant;
+    void *value;
+    TRY(KernelInfoGetConstantInput_tensor(info, packing->first + i, &is_constant, &value));
+    if (!is_constant) {  // as while the host optimises the model, which runs nothing
+      node->failure = NOT_CONSTANT;
+      return NULL;
+    }
+    TRY(read_tensor(value, call, i));
+  }
+  if (!begin(call, KERNELS[packing->packer])) return CreateStatus(FAIL, FOREIGN);
+  const int64_t *sizes = call->launch.outputs[0].sizes;
+  void *packed = acquire_packed(packing->key, sizes[0] * sizes[1], run_packer, &packer);
+  retire_pages(call->tensors[0], packing->plain_bytes);
+  if (call->failure == DECLINED) node->failure = DECLINED;
+  else if (!(node->packed[packing->slot] = packed)) return CreateStatus(FAIL, OUT_OF_MEMORY);
+  return NULL;
+}
+
+static Status *set_up(Node *node, const void *info) {
   int64_t position;
   TRY(KernelInfoGetAttribute_int64(info, "kernel", &position));
-  if (position < 0 || position >= (int64_t)(sizeof KERNELS / sizeof *KERNELS))
-    return CreateStatus(FAIL, "This model belongs to another Collage library.");
-  Node *node = malloc(sizeof *node);
-  if (node) *node = KERNELS[position];
-  if (!node || (node->routine && !(node->state = node->routine->create()))) {
-    free(node);
+  TRY(KernelInfoGetAttribute_int64(info, "inputs", &node->inputs));
+  if (!is_listed(position) || node->inputs > MAX_INPUTS) return CreateStatus(FAIL, FOREIGN);
+  node->code = KERNELS[position];
+  if (node->code.routine && !(node->state = node->code.routine->create()))
     return CreateStatus(FAIL, OUT_OF_MEMORY);
-  }
-  *kernel = node;
+  Packing packings[MAX_INPUTS];
+  size_t numbers = sizeof packings / sizeof(int64_t);
+  TRY(KernelInfoGetAttributeArray_int64(info, "packings", packings, &numbers));
+  for (size_t i = 0; i < numbers * sizeof(int64_t) / sizeof(Packing); i++)
+    TRY(pack(node, &packings[i], info));
   return NULL;
 }
 
 static void destroy(void *data) {
   Node *node = data;
-  if (node && node->routine) node->routine->destroy(node->state);
+  if (!node) return;
+  if (node->state) node->code.routine->destroy(node->state);
+  for (int slot = 0; slot < MAX_INPUTS; slot++)
+    if (node->packed[slot]) release_packed(node->packed[slot]);
   free(node);
+}
+
+static Status *create(const void *op, const void *table, const void *info, void **kernel) {
+  Node *node = calloc(1, sizeof *node);
+  Status *status = node ? set_up(node, info) : CreateStatus(FAIL, OUT_OF_MEMORY);
+  if (status) destroy(node);
+  else *kernel = node;
+  return status;
 }
 
 static const char *op_name(const void *op) { return "Kernel"; }

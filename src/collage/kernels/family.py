@@ -1,58 +1,89 @@
 """What a family of kernels is, and what it makes of a region."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from collage.graph.graph import Value
 from collage.graph.region import Region
+from collage.kernels.abi import (
+    MAX_INPUTS,
+    MAX_OUTPUTS,
+    MAX_RANK,
+    Code,
+    Kernel,
+    Routine,
+    Signature,
+    Tensors,
+)
 from collage.plan.plan import Shape
 from collage.plan.target import Target
 from collage.rules import Rule
 
-if TYPE_CHECKING:  # It imports TVM, which a library's families do without.
-    from collage.kernels.builder import Builder
-
-MAX_RANK, MAX_INPUTS = 8, 32  # as in custom_op.h
-
 Knobs = Mapping[str, Any]
-# A value of the graph, or a constant that is worked out when a bundle is built.
-Operand = Value | Callable[[], NDArray[Any]]
 
 
 class Unsupported(Exception):
     """A family has no kernel for a region. The message says why."""
 
 
-class Kernel(Protocol):
-    """A frozen dataclass of all that decides the code: equal kernels are compiled once."""
+@dataclass(frozen=True)
+class Constant:
+    """An operand that is worked out when a bundle is built."""
 
-    def emit(self, b: Builder) -> None: ...
+    compute: Callable[[], NDArray[Any]]
+    dtype: str = "float32"
+
+    def array(self) -> NDArray[Any]:
+        return np.asarray(self.compute(), self.dtype, order="C")
 
 
 @dataclass(frozen=True)
-class Routine:
-    """Stands for its backend's one `Routine` of custom_op.h, whose operands say what to do."""
+class Packed:
+    """Weights that a bundle stores as the model has them, and that are packed when it is loaded."""
+
+    packer: Code
+    arrays: Callable[[], Mapping[str, NDArray[Any]]]  # the packer's inputs, by name
+
+    @property
+    def dtype(self) -> str:
+        return self.packer.signature.outputs[0][1]
+
+
+Operand = Value | Constant | Packed
 
 
 @dataclass(frozen=True)
 class Call:
-    """A kernel with its operands. It gives the region's one output."""
+    """A kernel with its operands, under the names by which the kernel asks for them."""
 
     kernel: Kernel | Routine
-    operands: Sequence[Operand]
-    # The operands that it takes in the host's blocked layout, and whether it gives that layout.
-    blocked_operands: frozenset[int] = frozenset()
-    blocked_output: bool = False
-    channels_last: bool = False  # of the first operand and the output, which are then uint8
+    inputs: Mapping[str, Operand]
+    outputs: Mapping[str, Value]
+    blocked: frozenset[str] = frozenset()  # the operands in the host's blocked layout
+    channels_last: frozenset[str] = frozenset()  # those in the layout of its quantised images
+    version: str = ""  # of the family's source. The backend fills it in.
 
     def __post_init__(self) -> None:
-        need(len(self.operands) <= MAX_INPUTS, f"it reads over {MAX_INPUTS} tensors")
+        need(len(self.inputs) <= MAX_INPUTS, f"it reads over {MAX_INPUTS} tensors")
+        need(len(self.outputs) <= MAX_OUTPUTS, f"it writes over {MAX_OUTPUTS} tensors")
+
+    @property
+    def code(self) -> Code:
+        return Code(self.kernel, Signature(_typed(self.inputs), _typed(self.outputs)), self.version)
+
+    @property
+    def codes(self) -> list[Code]:
+        """All that must be compiled for it."""
+        return [self.code, *(o.packer for o in self.inputs.values() if isinstance(o, Packed))]
+
+
+def _typed(operands: Mapping[str, Operand]) -> Tensors:
+    return tuple((name, str(operand.dtype)) for name, operand in operands.items())
 
 
 @dataclass(frozen=True)
@@ -62,6 +93,8 @@ class Family:
     # Both raise Unsupported. The variants that are worth measuring come first.
     variants: Callable[[Region, Target], Sequence[Knobs]]
     call: Callable[[Region, Knobs, Target], Call]
+    # Today's knobs for those of a plan that an earlier release wrote.
+    upgrade: Callable[[Knobs], Knobs] = dict
 
 
 def need(condition: object, reason: str) -> None:
@@ -71,12 +104,14 @@ def need(condition: object, reason: str) -> None:
 
 def need_whole(region: Region, call: Call) -> None:
     """Refuse a call that cannot stand for its region, whatever its family has made of the nodes."""
-    operands = {operand for operand in call.operands if isinstance(operand, Value)}
+    inputs = {operand for operand in call.inputs.values() if isinstance(operand, Value)}
     for value in region.inputs:
-        need(value in operands, f"its kernel would not read {value.name!r}")
+        need(value in inputs, f"its kernel would not read {value.name!r}")
     for value in (value for node in region.nodes for value in node.outputs):
-        need(value not in operands, f"its kernel would not compute {value.name!r}")
-    ranks = (len(shape) for value in (*operands, only_output(region)) for shape in value.observed)
+        need(value not in inputs, f"its kernel would not compute {value.name!r}")
+    for value in region.outputs:
+        need(value in call.outputs.values(), f"its kernel would not write {value.name!r}")
+    ranks = (len(shape) for value in (*inputs, *region.outputs) for shape in value.observed)
     need(max(ranks, default=0) <= MAX_RANK, f"a tensor has over {MAX_RANK} axes")
 
 
@@ -109,7 +144,3 @@ def is_one_number(value: Value) -> bool:
 def only_output(region: Region) -> Value:
     need(len(region.outputs) == 1, "it has several outputs")
     return region.outputs[0]
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

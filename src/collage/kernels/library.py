@@ -7,11 +7,11 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from collage.errors import CollageError
 from collage.files import digest
+from collage.kernels.abi import Code
 from collage.plan.machine import ISAS, Isa
 from collage.plan.target import Target
 from collage.runtime import ort
@@ -21,12 +21,18 @@ _HERE = Path(__file__).parent
 INCLUDE = f"-I{_HERE}"  # for custom_op.h
 _ROUTINE = "routine_"
 
-
+_CPUID = (
+    "({{ unsigned a = {leaf}, b, c = {subleaf}, d;"
+    ' __asm__("cpuid" : "+a"(a), "=b"(b), "+c"(c), "=d"(d)); {register} >> {bit} & 1; }})'
+)
 # The features that compilers name otherwise, or that older ones cannot ask for.
 _TESTS = {
     "avx512_vnni": '__builtin_cpu_supports("avx512vnni")',
-    "avx_vnni": '({ unsigned a = 7, c = 1; __asm__("cpuid" : "+a"(a), "+c"(c) :: "rbx", "rdx");'
-    " a & 1 << 4; })",
+    "avx_vnni": _CPUID.format(leaf=7, subleaf=1, register="a", bit=4),
+    "amx_tile": _CPUID.format(leaf=7, subleaf=0, register="d", bit=24)
+    # Linux lets a process use the tiles only once it has asked, and may refuse.
+    + " && ({ long syscall(long, ...); !syscall(158, 0x1023, 18); })",
+    "amx_bf16": _CPUID.format(leaf=7, subleaf=0, register="d", bit=22),
     "asimddp": "({ unsigned long getauxval(unsigned long); getauxval(16) & 1 << 20; })",
 }
 
@@ -40,20 +46,13 @@ class Library:
     needs: Sequence[Path] = ()  # the shared libraries beside it that its routines call
 
 
-@cache
-def generator_version() -> str:
-    """Changes with the kernels' source, so that no stale code or timing is ever reused."""
-    sources = sorted(path for path in _HERE.rglob("*") if path.suffix in (".py", ".c", ".h"))
-    return digest(installed_version("apache-tvm"), [path.read_bytes() for path in sources])
-
-
-def symbol_of(kernel: object, target: Target) -> str:
-    return f"kernel_{digest(kernel, target.isa, target.threads, generator_version())}"
+def symbol_of(code: Code, target: Target) -> str:
+    return f"kernel_{digest(code, target.isa, target.threads, installed_version('apache-tvm'))}"
 
 
 def routine_symbol(source: object, target: Target) -> str:
     """For a `Routine` of custom_op.h. `source` is all that decides its code."""
-    return f"{_ROUTINE}{digest(source, target.isa, generator_version())}"
+    return f"{_ROUTINE}{digest(source, target.isa)}"
 
 
 def c_compiler() -> list[str] | None:
@@ -95,7 +94,8 @@ def link(
         command = [*compiler, "-O2", "-std=gnu11", "-shared", "-fPIC", "-s", "-pthread", "-I."]
         # Threads free their scratch memory through this code, whenever they end.
         command += ["-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"]
-        command += [str(_HERE / "custom_op.c"), *(f"{symbol}.o" for symbol in symbols), "-lm"]
+        command += ["-fvisibility=hidden", *map(str, sorted(_HERE.glob("*.c")))]
+        command += [*(f"{symbol}.o" for symbol in symbols), "-lm"]
         if needs:  # An RPATH, unlike a RUNPATH, comes before the user's LD_LIBRARY_PATH.
             command += [*(str(path.absolute()) for path in needs), "-l:libstdc++.so.6"]
             command += ["-Wl,-rpath,$ORIGIN", "-Wl,--disable-new-dtags"]
@@ -109,9 +109,7 @@ def link(
 
 
 def _header(symbols: list[str], domain: str, isa: Isa) -> str:
-    tests = [_TESTS.get(name, f'__builtin_cpu_supports("{name}")') for name in isa.features] or [
-        "1"
-    ]
+    tests = ["1", *(_TESTS.get(n, f'__builtin_cpu_supports("{n}")') for n in isa.features)]
     if isa.architecture == "x86_64" and isa.block < ISAS["avx512"].block:
         tests.append('!__builtin_cpu_supports("avx512f")')  # The host's blocks are wider there.
     declarations, nodes = "", ""
@@ -120,7 +118,7 @@ def _header(symbols: list[str], domain: str, isa: Isa) -> str:
         declarations += f"extern {kind} {symbol};\n"
         nodes += f"{{.{kind.lower()} = &{symbol}}}, "
     return (
-        f"{declarations}static const Node KERNELS[] = {{{nodes}}};\n"
+        f"{declarations}static const Code KERNELS[] = {{{nodes}}};\n"
         f'#define DOMAIN "{domain}"\n'
         f'#define ORT_VERSION "{ort.VERSION}"\n'
         f"#define CPU_FITS {' && '.join(tests)}\n"

@@ -253,7 +253,7 @@ def _search(
         estimator = CachedEstimator(
             estimator,
             lab.cache,
-            lambda backend: (cache_key, lab.context(backend)),
+            lambda backend, label: (cache_key, lab.context(backend, label)),
             reach,
             lambda: lab.timer.was_crowded,
         )

@@ -66,8 +66,7 @@ def _unblocked(candidate: Candidate, backend: Backend) -> Candidate:
     assert isinstance(backend, KernelBackend)
     variants = backend.variants(Offer(candidate.region, candidate.label))
     for choice in (candidate, *(replace(candidate, variant=variant) for variant in variants)):
-        call = backend.call(choice)
-        if not (call.blocked_output or call.blocked_operands):
+        if not backend.call(choice).blocked:
             return choice
     return Candidate(candidate.region, HOST)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from collage.backends.backend import Backend, Backends
+from collage.backends.backend import Backend, Backends, KernelBackend
 from collage.confirm.accuracy import DIFFERS
 from collage.errors import InputError, suggestion
 from collage.graph.graph import Graph
@@ -152,6 +152,8 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
     if reason := reason or backend.check(offer):
         raise InputError(f"The plan puts {candidate}, but {reason}. Put it on {HOST!r}.")
     variant, variants = tuple(sorted(planned.variant.items())), backend.variants(offer)
+    if variant and isinstance(backend, KernelBackend):
+        variant = backend.upgraded(offer.label, variant)
     if variant and variant not in variants:
         message = f"{candidate}: the variant {planned.variant} is not offered; using the default."
         warnings.warn(message, stacklevel=2)

@@ -1,5 +1,6 @@
 """The instruction sets that kernels are generated for, and what this machine has."""
 
+import ctypes
 import math
 import os
 import platform
@@ -27,11 +28,13 @@ class Isa:
 _SSE = ("sse4.2", "popcnt")
 _AVX2 = (*_SSE, "avx2", "fma", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AMX = ("amx_tile", "amx_bf16")
 
 # Widest first: a machine has the first one whose features it has.
 ISAS = {
     isa.name: isa
     for isa in (
+        Isa("amx", "x86_64", 16, 32, 16, "x86-64-v4", (*_AVX512, "avx512_vnni", *_AMX), True),
         Isa("avx512vnni", "x86_64", 16, 32, 16, "x86-64-v4", (*_AVX512, "avx512_vnni"), True),
         Isa("avx512", "x86_64", 16, 32, 16, "x86-64-v4", _AVX512),
         Isa("avxvnni", "x86_64", 8, 16, 8, "x86-64-v3", (*_AVX2, "avx_vnni"), True),
@@ -57,7 +60,15 @@ def _cpuinfo() -> dict[str, str]:
 def can_run(isa: Isa) -> bool:
     info = _cpuinfo()
     flags = info.get("flags", info.get("Features", "")).replace("sse4_2", "sse4.2").split()
-    return isa.architecture in ("", platform.machine()) and set(isa.features) <= set(flags)
+    is_listed = isa.architecture in ("", platform.machine()) and set(isa.features) <= set(flags)
+    return is_listed and (_AMX[0] not in isa.features or _may_use_tiles())
+
+
+@cache
+def _may_use_tiles() -> bool:
+    """Linux lets a process use AMX only once it has asked, and may refuse."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def this_isa() -> Isa:

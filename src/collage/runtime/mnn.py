@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from collage.errors import DeviceError
 from collage.runtime.guard import require_ordinary
+from collage.workarounds import restart_mnn_threads
 
 # Its hint WINOGRAD_MEMORY_LEVEL, at which it keeps to 2x2 tiles. Larger ones lose three digits.
 _SMALL_WINOGRAD_TILES = 3, 1
@@ -29,21 +29,6 @@ class _ThreadPool:
 
     def __init__(self) -> None:
         self.threads = 1  # the most that a model has asked for
-        self.is_inherited = False
-
-    def restart(self) -> None:
-        """Construct it again in place, where the loaded models look for it."""
-        library = ctypes.CDLL(sys.modules["_mnncengine"].__file__)
-        try:  # `ThreadPool::init(threads, cpu_mask, pool&)` and `ThreadPool::ThreadPool(threads)`
-            find, construct = (
-                library._ZN3MNN10ThreadPool4initEimRPS0_,
-                library._ZN3MNN10ThreadPoolC1Ei,
-            )
-        except AttributeError:
-            raise DeviceError("this build of MNN cannot run in a forked process") from None
-        pool = ctypes.c_void_p()
-        threads = find(self.threads, ctypes.c_ulong(0), ctypes.byref(pool))
-        construct(pool, threads)
         self.is_inherited = False
 
 
@@ -68,7 +53,8 @@ def _turn() -> Iterator[None]:
     """
     with _LOCK:
         if _POOL.is_inherited:
-            _POOL.restart()
+            restart_mnn_threads(_POOL.threads)
+            _POOL.is_inherited = False
         stdout = _STDOUT.value
         try:
             _STDOUT.value = _NOWHERE

@@ -14,7 +14,9 @@ from collage.backends.families import FamilyBackend
 from collage.errors import CollageError, InputError
 from collage.files import digest
 from collage.kernels import library
-from collage.kernels.family import Family, Routine
+from collage.kernels.abi import Code
+from collage.kernels.family import Family
+from collage.kernels.version import version_of
 
 _SOURCE = Path(__file__).with_name("routine.cpp")
 _OWN_VERSION = digest([path.read_bytes() for path in sorted(_SOURCE.parent.glob("*.*"))])
@@ -41,17 +43,17 @@ class Dnnl(FamilyBackend):
             return _NO_COMPILER
         return self._version_clash(installed)
 
-    def identity(self) -> object:
-        return super().identity(), _OWN_VERSION, library.generator_version()
+    def source_version(self, label: str | None = None) -> str:
+        return digest(_OWN_VERSION, version_of(Family.__module__))
 
     def families(self) -> Mapping[str, Family]:
         return FAMILIES
 
-    def symbol(self, kernel: Routine) -> str:
-        return library.routine_symbol((_OWN_VERSION, _installed_version()), self.target)
+    def symbol(self, code: Code | None = None) -> str:
+        return library.routine_symbol((self.source_version(), _installed_version()), self.target)
 
-    def compile(self, kernel: Routine) -> bytes:
-        compiler, symbol = library.cxx_compiler(), self.symbol(kernel)
+    def compile(self, code: Code) -> bytes:
+        compiler, symbol = library.cxx_compiler(), self.symbol()
         if compiler is None:
             raise CollageError(_NO_COMPILER)
         command = [*compiler, "-O1", "-std=c++17", "-fPIC", "-fvisibility=hidden", library.INCLUDE]
@@ -61,14 +63,14 @@ class Dnnl(FamilyBackend):
             if compiled.returncode:
                 raise CollageError(f"The C++ compiler failed: {compiled.stderr.strip()[-400:]}")
             folder = Path(name)
-            code = (folder / "routine.o").read_bytes()
+            routine = (folder / "routine.o").read_bytes()
             # If oneDNN does not load here, all its regions fail now, and not one trial at a time.
-            linked = self.link({symbol: code}, folder, self.carry([symbol], folder))
+            linked = self.link({symbol: routine}, folder, self.carry([symbol], folder))
             ctypes.CDLL(str(linked.path))
-        return code
+        return routine
 
     def carry(self, symbols: Container[str], folder: Path) -> Sequence[Path]:
-        return [find_installation().copy_to(folder)] if self.symbol(Routine()) in symbols else []
+        return [find_installation().copy_to(folder)] if self.symbol() in symbols else []
 
 
 def _installed_version() -> str | None:

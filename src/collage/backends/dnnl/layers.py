@@ -16,14 +16,16 @@ from collage import rules
 from collage.backends.dnnl.post_ops import Tail, per_channel, tail_of, with_post_ops
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
+from collage.kernels.abi import Routine
 from collage.kernels.family import (
     Call,
+    Constant,
     Family,
     Knobs,
     Operand,
-    Routine,
     Unsupported,
     need,
+    only_output,
     shape_of,
 )
 from collage.plan.target import Target
@@ -54,7 +56,12 @@ class _Layer:
 
 
 def _call(
-    node: Node, layer: _Layer, tail: Tail, weights: Callable[[], NDArray[Any]], bias: NDArray[Any]
+    region: Region,
+    node: Node,
+    layer: _Layer,
+    tail: Tail,
+    weights: Callable[[], NDArray[Any]],
+    bias: NDArray[Any],
 ) -> Call:
     """`weights` has its filters first, after an axis of groups if it is a convolution's."""
     need(all(value.dtype == np.float32 for value in node.reads), "it is not all float32")
@@ -66,15 +73,17 @@ def _call(
         rows = array.reshape(len(tail.scale), -1) * tail.scale.astype(np.float32)[:, None]
         return np.reshape(rows, array.shape)
 
-    operands: list[Operand] = [
-        lambda: layer.packed(tail),
-        node.reads[0],
-        scaled,
-        lambda: (bias * tail.scale + tail.shift).astype(np.float32),
-        *([tail.residual] if tail.residual else []),
-    ]
-    blocked = [1] * bool(layer.input_block) + [4] * bool(layer.output_block and tail.residual)
-    return Call(Routine(), operands, frozenset(blocked), bool(layer.output_block))
+    inputs: dict[str, Operand] = {  # in the order in which routine.cpp counts them
+        "layer": Constant(lambda: layer.packed(tail), "int32"),
+        "input": node.reads[0],
+        "weights": Constant(scaled),
+        "bias": Constant(lambda: bias * tail.scale + tail.shift),
+        **({"residual": tail.residual} if tail.residual else {}),
+    }
+    blocked = ["input"] * bool(layer.input_block) + ["residual", "output"] * bool(
+        layer.output_block
+    )
+    return Call(Routine(), inputs, {"output": only_output(region)}, frozenset(blocked))
 
 
 def _anchor(region: Region, *ops: str) -> tuple[Node, Value]:
@@ -107,6 +116,7 @@ def _convolution(region: Region, knobs: Knobs, target: Target) -> Call:
         windows=list(zip(strides, dilations, pads[:axes], pads[axes:], strict=True)),
     )
     return _call(
+        region,
         node,
         layer,
         tail_of(region, node, channel_axis=1),
@@ -141,7 +151,7 @@ def _product(region: Region, knobs: Knobs, target: Target) -> Call:
         return array if given.get("transB") else array.T
 
     tail = tail_of(region, node, channel_axis=-1)
-    return _call(node, _Layer(target.threads, rank), tail, matrix, bias)
+    return _call(region, node, _Layer(target.threads, rank), tail, matrix, bias)
 
 
 def _product_variants(region: Region, target: Target) -> list[Knobs]:

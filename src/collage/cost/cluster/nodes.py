@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 from collage.cost.cluster.station import Station
 from collage.errors import InputError, summary
+from collage.workarounds import ray_kept_local
 
 _CONNECT_SECONDS = 10
 _HEAD = "node:__internal_head__"  # a resource of the head alone
@@ -78,13 +78,7 @@ def _connected(address: str) -> Iterator[Any]:
         yield ray
         return
     _check_reachable(address)
-    # Ray reads these from the environment when it is imported, which may have happened already.
-    # With the first it looks up its own address by pointing a socket at a public DNS server; with
-    # the second, under `uv run`, it uploads the current folder and has the nodes install packages.
-    quiet = mock.patch.multiple(
-        "ray._private.ray_constants", ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
-    )
-    with quiet, ExitStack() as cleanup:
+    with ray_kept_local(), ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         on_termination = signal.getsignal(signal.SIGTERM)
         try:

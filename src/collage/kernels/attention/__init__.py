@@ -1,1 +1,0 @@
-"""Attention as one kernel."""

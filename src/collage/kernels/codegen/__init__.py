@@ -1,0 +1,1 @@
+"""From a kernel's description to machine code. Nothing here knows of graphs."""

@@ -1,0 +1,390 @@
+"""Writes TVM's tensor IR as plain Python: loops, branches, pointers and explicit vectors.
+
+A kernel is one C function, which `custom_op.c` calls once to learn the outputs' shapes and the
+number of tasks, and then once for each task, on the host's threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from collage.kernels.abi import MAX_RANK, Signature
+from collage.kernels.codegen.tir import object_file, tirx, tvm
+from collage.kernels.sizes import LINE_BYTES
+from collage.plan.machine import Isa
+
+Expr = Any  # a TVM expression, or a Python number that stands for one
+
+
+def index(value: Expr) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def divide(a: Expr, b: Expr) -> Expr:
+    """For indices, which are never negative."""
+    return tirx.truncdiv(index(a), index(b))
+
+
+def divide_up(a: Expr, b: Expr) -> Expr:
+    return divide(a + b - 1, b)
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    return tirx.truncmod(index(a), index(b))
+
+
+def least(a: Expr, b: Expr) -> Expr:
+    return tirx.min(index(a), index(b))
+
+
+def most(a: Expr, b: Expr) -> Expr:
+    return tirx.max(index(a), index(b))
+
+
+def equal(a: Expr, b: Expr) -> Expr:
+    return tirx.EQ(index(a), index(b))
+
+
+def is_within(position: Expr, size: Expr) -> Expr:
+    """0 <= position < size, in one comparison."""
+    return tirx.Cast("uint64", index(position)) < tirx.Cast("uint64", index(size))
+
+
+def all_of(*conditions: Expr) -> Expr:
+    return reduce(tirx.And, conditions) if conditions else equal(0, 0)
+
+
+def any_of(*conditions: Expr) -> Expr:
+    return reduce(tirx.Or, conditions)
+
+
+def negated(condition: Expr) -> Expr:
+    return tirx.Not(condition)
+
+
+def choose(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    return tirx.Select(condition, index(yes), index(no))
+
+
+def dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    return sum((i * stride for i, stride in zip(indices, strides, strict=True)), index(0))
+
+
+def strides_of(b: Builder, sizes: Sequence[Expr], *, broadcast: bool = False) -> list[Expr]:
+    strides: list[Expr] = []
+    step: Expr = 1
+    for size in reversed(sizes):
+        strides.append(b.let(choose(equal(size, 1), 0, step)) if broadcast else step)
+        step = b.let(step * size)
+    return strides[::-1]
+
+
+def blocked_strides(b: Builder, strides: Sequence[Expr]) -> list[Expr]:
+    """From plain strides to those of the host's blocked layout, at a block's first channel."""
+    return [*strides[:2], *(b.let(stride * b.lanes) for stride in strides[2:])]
+
+
+def word_parts(word: str) -> tuple[str, int]:
+    """The element type and the count of a type such as `float32` or `int16x2`."""
+    dtype, _, count = word.partition("x")
+    return dtype, int(count or 1)
+
+
+def word_bytes(word: str) -> int:
+    dtype, count = word_parts(word)
+    return np.dtype(dtype).itemsize * count
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """An address that counts in words. Nothing is assumed of its alignment.
+
+    A word is one element, or `per_word` narrow ones that an instruction takes together.
+    """
+
+    builder: Builder
+    buffer: Any
+    dtype: str
+    offset: Expr = 0
+    per_word: int = 1
+
+    def __add__(self, words: Expr) -> Pointer:
+        return replace(self, offset=self.offset + words)
+
+    def hoisted(self) -> Pointer:
+        """The same address, worked out once."""
+        return self.at(0)
+
+    def at(self, words: Expr) -> Pointer:
+        return replace(self, offset=self.builder.let(self.offset + words))
+
+    def __getitem__(self, position: Expr) -> Expr:
+        return self.builder.let(tirx.BufferLoad(self.buffer, [(self + position)._elements(1)]))
+
+    def __setitem__(self, position: Expr, value: Expr) -> None:
+        elements = (self + position)._elements(1)
+        self.builder.emit(tirx.BufferStore(self.buffer, index(value), [elements]))
+
+    def load(self, mask: Expr = None) -> Expr:
+        """A word for each lane. Lanes outside the mask are zero, and their memory is untouched."""
+        lanes = self.builder.lanes
+        if mask is None:
+            return self.builder.let(tirx.BufferLoad(self.buffer, [self._elements(lanes)]))
+        zeros = tirx.Broadcast(tirx.const(0, self.dtype), lanes)
+        return self.builder.intrinsic("masked.load", zeros.ty, self.address(), mask, zeros)
+
+    def store(self, vector: Expr, mask: Expr = None) -> None:
+        if mask is None:
+            elements = self._elements(self.builder.lanes)
+            self.builder.emit(tirx.BufferStore(self.buffer, vector, [elements]))
+        else:
+            self.builder.intrinsic("masked.store", None, vector, self.address(), mask)
+
+    def prefetch(self, *, to_write: bool = False, cache_level: int = 1) -> None:
+        access, locality, data = (
+            tirx.const(n, "int32") for n in (int(to_write), 4 - cache_level, 1)
+        )
+        self.builder.intrinsic("prefetch", None, self.address(), access, locality, data)
+
+    def address(self) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self.buffer, [index(self.offset * self.per_word)]))
+
+    @property
+    def line(self) -> int:
+        """The words in a cache line."""
+        return LINE_BYTES // (word_bytes(self.dtype) * self.per_word)
+
+    def _elements(self, words: int) -> Expr:
+        first, count = index(self.offset * self.per_word), words * self.per_word
+        return first if count == 1 else tirx.Ramp(first, index(1), count)
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, builder: Builder, initial: Expr) -> None:
+        self._builder = builder
+        self._buffer = tirx.decl_buffer((1,), index(initial).ty.dtype, scope="local", layout=None)
+        builder.emit(tirx.AllocBuffer(self._buffer))
+        self.load = tirx.BufferLoad(self._buffer, [0])
+        self.set(initial)
+
+    def get(self) -> Expr:
+        return self._builder.let(self.load)
+
+    def set(self, value: Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._buffer, index(value), [0]))
+
+
+class Builder:
+    def __init__(self, isa: Isa, threads: int, signature: Signature) -> None:
+        self.isa, self.lanes, self.threads = isa, isa.lanes, threads
+        self._signature = signature
+        self._dtypes = dict(signature.inputs + signature.outputs)
+        self._blocks: list[list[Any]] = [[]]
+        self._parameters: list[Any] = []
+        self._tensors = self._parameter("int64")  # addresses: the inputs', then the outputs'
+        self._shapes = self._parameter("int64")  # of each input: its rank, then MAX_RANK sizes
+        self._launch = self._parameter("int64")
+        self._state = self._parameter("int64")  # whether it declines, and the scratch's tag
+        self._scratch = tirx.Var("scratch", "int64")  # an address, on a cache line
+        self._scratch_bytes: Expr = 0
+        self._launch_ends = 0  # the position of the statement that states the scratch's size
+        self.task = tirx.Var("task", "int64")
+
+    def emit(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Expr) -> Expr:
+        """Compute a value here and once, as expressions are trees."""
+        if isinstance(value, int | tirx.Var | tirx.IntImm):
+            return value
+        # In a cell, not bound to a name: TVM would inline and simplify bound values at every
+        # step, which takes minutes. LLVM turns the cells into registers.
+        if not str(value.ty.dtype).startswith("bool"):
+            return Variable(self, value).load
+        flags = Variable(self, tirx.Cast(str(value.ty.dtype).replace("bool", "int32"), value)).load
+        return flags > tirx.const(0, "int32")
+
+    def variable(self, initial: Expr) -> Variable:
+        return Variable(self, initial)
+
+    def stack_array(self, dtype: str, size: int) -> Pointer:
+        buffer = tirx.decl_buffer((size,), dtype, scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        return Pointer(self, buffer, dtype)
+
+    def allocate(self, word: str, count: Expr) -> Pointer:
+        """Scratch memory, which is the thread's own and starts on a cache line.
+
+        A `count` that is not a Python number must have been worked out before `launch`.
+        """
+        start = self._scratch + self._scratch_bytes
+        self._scratch_bytes += divide_up(count * word_bytes(word), LINE_BYTES) * LINE_BYTES
+        return self._pointer_at(start, *word_parts(word))
+
+    def any_lane(self, condition: Expr) -> Expr:
+        return self.intrinsic("vector.reduce.or", "bool", condition)
+
+    def intrinsic(self, name: str, result: Any, *arguments: Expr) -> Expr:
+        call = tirx.call_llvm_intrin(result or "void", f"llvm.{name}", *arguments)
+        if result is not None:
+            return self.let(call)
+        self.emit(tirx.Evaluate(call))
+        return None
+
+    @contextmanager
+    def loop(self, start: Expr, end: Expr = None) -> Iterator[Expr]:
+        """Counts as `range` does."""
+        start, end = (0, start) if end is None else (start, end)
+        if isinstance(start, int) and isinstance(end, int) and end == start + 1:
+            yield start
+            return
+        start = self.let(start)
+        counter, extent = tirx.Var("i", "int64"), index(self.let(end - start))
+        self._blocks.append([])
+        yield self.let(counter + start)
+        self._close(lambda body: tirx.For(counter, index(0), extent, tirx.ForKind.SERIAL, body))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        self._close(lambda body: tirx.IfThenElse(condition, body, None))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows a `when`."""
+        branch = self._blocks[-1].pop()
+        self._blocks.append([])
+        yield
+        self._close(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    @contextmanager
+    def outlined(self) -> Iterator[None]:
+        """Code in a function of its own, where no outer value competes for the registers."""
+        self._blocks.append([])
+        yield
+        name = tvm.ir.StringImm("outlined")
+        self._close(lambda body: tirx.AttrStmt(0, "compute_scope", name, body))
+        self.variable(0)  # Only a next statement moves TVM's debug position back out of there.
+
+    def vectors(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Yields (position, mask) for a loop over the whole vectors, then for what is left."""
+        count = self.let(count)
+        whole = count // self.lanes if isinstance(count, int) else divide(count, self.lanes)
+        with self.loop(whole) as step:
+            yield self.let(step * self.lanes), None
+        if not isinstance(count, int) or count % self.lanes:
+            with self.when(index(whole * self.lanes) < count):
+                yield self.let(whole * self.lanes), self.mask(0, count - whole * self.lanes)
+
+    @contextmanager
+    def runs(
+        self, first: Expr, end: Expr, grid: Sequence[Expr]
+    ) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        """A range of a grid's cells, a line at a time: their place, the cells before, and count."""
+        length = grid[-1]
+        with self.loop(divide(first, length), divide_up(end, length)) as line:
+            start = self.let(most(first, line * length))
+            place = [*self.split(line, grid[:-1]), self.let(start - line * length)]
+            yield place, self.let(start - first), self.let(least(end, (line + 1) * length) - start)
+
+    def mask(self, start: Expr, end: Expr) -> Expr:
+        """True in the lanes from `start` up to `end`."""
+        lanes = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), self.lanes)
+        low, high = (
+            tirx.Broadcast(tirx.Cast("int32", most(0, least(bound, self.lanes))), self.lanes)
+            for bound in (start, end)
+        )
+        return self.let(tirx.And(lanes >= low, lanes < high))
+
+    def split(self, flat: Expr, sizes: Sequence[Expr]) -> list[Expr]:
+        """The row-major coordinates of a flat index."""
+        coordinates = []
+        for size in reversed(sizes[1:]):
+            coordinates.append(self.let(remainder(flat, size)))
+            flat = self.let(divide(flat, size))
+        return [flat, *reversed(coordinates)] if sizes else []
+
+    def tensor(self, name: str, per_word: int = 1) -> Pointer:
+        """An input or an output, with the element type that the call gives it."""
+        dtype = self._dtypes[name].replace("bool", "uint8")
+        return self._pointer_at(self._tensors[self._position(name)], dtype, per_word)
+
+    def shape(self, name: str, rank: int) -> list[Expr]:
+        """An input's sizes in this call. Another rank is declined."""
+        shape = self._shapes + self._position(name) * (1 + MAX_RANK)
+        self.require(equal(shape[0], rank))
+        return [shape[1 + axis] for axis in range(rank)]
+
+    def number(self, name: str) -> Expr:
+        """An input that must hold one number, on one axis at most."""
+        with self.when(self._shapes[self._position(name) * (1 + MAX_RANK)] > 0):
+            self.require(equal(self.shape(name, 1)[0], 1))
+        return self.tensor(name)[0]
+
+    def require(self, *conditions: Expr) -> None:
+        """Decline the call unless these hold. The runtime then asks the host."""
+        with self.when(tirx.Not(all_of(*conditions))):
+            self._state[0] = 1
+            self._return()
+
+    def launch(self, tasks: Expr, **shapes: Sequence[Expr]) -> None:
+        """States each output's shape, by its name. What follows runs for each task."""
+        with self.when(self.task < 0):
+            self._launch[0] = tasks
+            for number, (name, _) in enumerate(self._signature.outputs):
+                for position, value in enumerate([len(shapes[name]), *shapes[name]]):
+                    self._launch[2 + number * (1 + MAX_RANK) + position] = value
+        self._launch_ends = len(self._blocks[0])
+
+    def claim_scratch(self, block: Expr) -> Expr:
+        """False if an earlier task of this call has left this block in the scratch."""
+        is_new = self.let(tirx.Not(equal(self._state[1], block)))
+        self._state[1] = block
+        return is_new
+
+    def compile(self, symbol: str) -> bytes:
+        """The finished function as an object file."""
+        self._return()
+        with self.when(self.task < 0):  # Only now is all scratch memory allocated.
+            self._launch[1] = self._scratch_bytes
+            self._return()
+        body = self._blocks[0]
+        body.insert(self._launch_ends, body.pop())
+        parameters = [*self._parameters, self._scratch, self.task]
+        return object_file(symbol, parameters, tirx.SeqStmt(body), self.isa)
+
+    def _position(self, name: str) -> int:
+        return list(self._dtypes).index(name)
+
+    def _return(self) -> None:
+        self.emit(tirx.Return(tirx.const(0, "int32")))  # TVM allows no other value.
+
+    def _close(self, wrap: Any) -> None:
+        statements = self._blocks.pop() or [tirx.Evaluate(index(0))]
+        self.emit(wrap(tirx.SeqStmt(statements) if statements[1:] else statements[0]))
+
+    def _parameter(self, dtype: str) -> Pointer:
+        self._parameters.append(tirx.Var("parameter", _pointer_type(dtype)))
+        return self._pointer(self._parameters[-1], dtype)
+
+    def _pointer_at(self, address: Expr, dtype: str, per_word: int) -> Pointer:
+        pointer = self._pointer(tirx.reinterpret(_pointer_type(dtype), address), dtype)
+        return replace(pointer, per_word=per_word)
+
+    def _pointer(self, address: Expr, dtype: str) -> Pointer:
+        buffer = tirx.decl_buffer((index(1 << 48),), dtype, data_alignment=1, layout=None)
+        self.emit(tirx.DeclBuffer(buffer, data=address))
+        return Pointer(self, buffer, dtype)
+
+
+def _pointer_type(dtype: str) -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype))

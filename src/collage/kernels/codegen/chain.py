@@ -1,0 +1,170 @@
+"""Memory-bound chains as one kernel: element-wise ops, softmax and normalisations.
+
+The output is computed row by row. Without reductions a row is as many trailing axes as
+broadcasting allows; with them it is the last axis, read once more for each reduction while it
+is in the cache. An operand that is transposed, sliced, resized or joined is gathered a row at a
+time, and a layout change at the end decides where rows are stored. All sizes are the call's own.
+There are no knobs. Besides its result, a chain may store values from on the way: its taps.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    all_of,
+    any_of,
+    choose,
+    divide,
+    divide_up,
+    dot,
+    equal,
+    least,
+    most,
+    strides_of,
+)
+from collage.kernels.codegen.destination import Destination
+from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.program import Program, Slot
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import larger, peak, select, splat, total
+from collage.kernels.codegen.view import BoundView, View
+
+_TASK_ELEMENTS = 8192
+_SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
+
+
+@dataclass(frozen=True)
+class Chain:
+    program: Program
+    operands: tuple[Access, ...]
+    rank: int
+    views: tuple[View | None, ...]  # of each operand. A view has an input for each piece.
+    destination: Destination
+    taps: tuple[tuple[str, Slot], ...] = ()  # further outputs, each as large as the result
+
+    @property
+    def _merges_axes(self) -> bool:
+        return not (self.program.reductions or any(self.views) or self.destination.order)
+
+    def emit(self, b: Builder) -> None:
+        views = {i: BoundView(b, view) for i, view in enumerate(self.views) if view}
+        sizes = [
+            [1] * (self.rank - a.rank) + views[i].sizes if i in views else a.sizes(b, self.rank)
+            for i, a in enumerate(self.operands)
+        ]
+        shape = _broadcast_shape(b, sizes)
+        for _, slot in self.taps:
+            own = _broadcast_shape(b, [sizes[i] for i in self.program.operands_of(slot)])
+            b.require(*map(equal, own, shape))
+        destination = self.destination.bind(b, shape)
+        outer, width = self._rows(b, sizes, shape)
+        rows = b.let(math.prod(outer, start=tirx.const(1, "int64")))
+        pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), _TASK_ELEMENTS))
+        rows_a_task = b.let(most(1, divide(_TASK_ELEMENTS, most(width, 1))))
+        longest = width if self.program.reductions else _TASK_ELEMENTS
+        tasks = divide_up(rows, rows_a_task) * pieces
+        b.launch(tasks, output=destination.shape, **{name: shape for name, _ in self.taps})
+
+        strides = [strides_of(b, operand, broadcast=True) for operand in sizes]
+        tensors = [
+            b.allocate("float32", longest) if i in views else b.tensor(access.name)
+            for i, access in enumerate(self.operands)
+        ]
+        block, piece = b.split(b.task, [0, pieces])
+        start = b.let(piece * _TASK_ELEMENTS)
+        count = width if self.program.reductions else least(_TASK_ELEMENTS, width - start)
+        with b.loop(block * rows_a_task, least(rows, (block + 1) * rows_a_task)) as row:
+            place = b.split(row, outer)
+            sources = [t.at(dot(place, s)) for t, s in zip(tensors, strides, strict=True)]
+            for i, view in views.items():
+                first, wanted = (start, count) if self.operands[i].varies else (0, 1)
+                view.copy(place[:-1], first, wanted, tensors[i])
+                sources[i] = tensors[i].at(0 - first)
+            fixed = {
+                i: access.read(b, sources[i], 0, None)
+                for i, access in enumerate(self.operands)
+                if not access.varies
+            }
+            known: dict[Slot, Expr] = {}
+
+            def value_at(column: Expr, mask: Expr, slot: Slot = -1) -> Expr:
+                def read(i: int) -> Expr:
+                    if i in fixed:
+                        return fixed[i]
+                    return self.operands[i].read(b, sources[i], column, mask)
+
+                return self.program.evaluate(b, read, slot=slot, known=known)
+
+            for slot in self.program.reductions:
+                known[slot] = self._reduce(b, slot, width, value_at)
+            for column, mask in b.vectors(count):
+                offset = row * width + start + column
+                for name, slot in self.taps:
+                    (b.tensor(name) + offset).store(value_at(start + column, mask, slot), mask)
+                target = destination.output + offset
+                if self.destination.order:
+                    target = destination.at([*place[:-1], start + column])
+                destination.store(target, value_at(start + column, mask), mask)
+
+    def _rows(
+        self, b: Builder, sizes: Sequence[Sequence[Expr]], shape: Sequence[Expr]
+    ) -> tuple[list[Expr], Expr]:
+        """The sizes of the axes that count rows, and the length of a row."""
+        outer, width, in_row = list(shape), 1, all_of()
+        for axis in reversed(range(self.rank)):
+            fits = (
+                equal(operand[axis], shape[axis] if access.varies else 1)
+                for operand, access in zip(sizes, self.operands, strict=True)
+            )
+            in_row = b.let(all_of(in_row, *fits))
+            width = b.let(width * choose(in_row, shape[axis], 1))
+            outer[axis] = b.let(choose(in_row, 1, shape[axis]))
+            if not self._merges_axes:
+                b.require(in_row)
+                break
+        return outer, width
+
+    def _reduce(
+        self, b: Builder, slot: Slot, width: Expr, value_at: Callable[[Expr, Expr, Slot], Expr]
+    ) -> Expr:
+        step = self.program.instructions[slot]
+        is_max = step.op == "row_max"
+        neutral = splat(b, -math.inf if is_max else 0.0)
+
+        def combine(x: Expr, y: Expr) -> Expr:
+            return larger(b, x, y) if is_max else b.let(x + y)
+
+        result = b.variable(neutral)
+        with b.loop(divide_up(width, _SUMMED_AT_ONCE)) as piece:
+            start = b.let(piece * _SUMMED_AT_ONCE)
+            count = b.let(least(_SUMMED_AT_ONCE, width - start))
+            part = b.variable(neutral)
+            # Pairs of vectors halve the chain of dependent additions.
+            with b.loop(pairs := b.let(divide(count, 2 * b.lanes))) as pair:
+                columns = (start + (2 * pair + half) * b.lanes for half in (0, 1))
+                values = [value_at(column, None, step.arguments[0]) for column in columns]
+                part.set(combine(part.get(), combine(*values)))
+            with b.loop(2 * pairs, divide_up(count, b.lanes)) as rest:
+                mask = b.mask(0, count - rest * b.lanes)
+                value = value_at(start + rest * b.lanes, mask, step.arguments[0])
+                part.set(combine(part.get(), select(b, mask, value, neutral)))
+            result.set(combine(result.get(), part.get()))
+        reduced = (peak if is_max else total)(b, result.get())
+        if step.op == "row_mean":
+            return b.let(reduced / splat(b, tirx.Cast("float32", width)))
+        return reduced
+
+
+def _broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
+    return [_broadcast_size(b, sizes) for sizes in zip(*shapes, strict=True)]
+
+
+def _broadcast_size(b: Builder, sizes: Sequence[Expr]) -> Expr:
+    result: Expr = 1
+    for size in sizes:
+        result = b.let(choose(equal(size, 1), result, size))
+    b.require(*(any_of(equal(size, 1), equal(size, result)) for size in sizes))
+    return result

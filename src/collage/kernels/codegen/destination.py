@@ -1,0 +1,75 @@
+"""A layout change behind a kernel, folded into where it stores: a Transpose, perhaps of heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    all_of,
+    any_of,
+    choose,
+    divide,
+    dot,
+    equal,
+    index,
+    remainder,
+    strides_of,
+)
+from collage.kernels.codegen.vector import select, shuffle
+
+
+@dataclass(frozen=True)
+class Destination:
+    order: tuple[int, ...] = ()  # as the Transpose states it, if there is one
+    head: int = 0  # A Reshape first cuts the last axis into heads of this size.
+    copies_zeros: bool = True  # Its shape's 0 stands for the size that the axis had.
+
+    def bind(self, b: Builder, shape: Sequence[Expr]) -> BoundDestination:
+        """For the tensor `output`. The Reshape's shape is the input `reshape`."""
+        if self.head:
+            *outer, last = shape
+            cut = [*outer, b.let(divide(last, self.head)), self.head]
+            b.require(equal(b.shape("reshape", 1)[0], len(cut)), equal(cut[-2] * self.head, last))
+            stated = [b.tensor("reshape")[axis] for axis in range(len(cut))]
+            b.require(sum(choose(size < 0, 1, 0) for size in stated) < 2)
+            for axis, (size, wanted) in enumerate(zip(stated, cut, strict=True)):
+                is_copied = all_of(
+                    equal(size, 0), equal(int(self.copies_zeros and axis < len(outer)), 1)
+                )
+                b.require(
+                    any_of(equal(size, wanted), equal(size, -1), is_copied), index(wanted) > 0
+                )
+            shape = cut
+        order = self.order or range(len(shape))
+        sizes = [shape[axis] for axis in order]
+        steps = strides_of(b, sizes)
+        strides = [steps[order.index(axis)] for axis in range(len(shape))]
+        return BoundDestination(self, b, b.tensor("output"), sizes, strides)
+
+
+@dataclass(frozen=True)
+class BoundDestination:
+    destination: Destination
+    b: Builder
+    output: Pointer
+    shape: list[Expr]
+    strides: list[Expr]  # for the axes of the kernel's result
+
+    def at(self, place: Sequence[Expr]) -> Pointer:
+        if head := self.destination.head:
+            place = [*place[:-1], divide(place[-1], head), remainder(place[-1], head)]
+        return self.output.at(dot(place, self.strides))
+
+    def store(self, target: Pointer, vector: Expr, mask: Expr) -> None:
+        b, order = self.b, self.destination.order
+        if not order or order[-1] == len(order) - 1:
+            target.store(vector, mask)
+            return
+        wanted = select(b, mask, 1.0, 0.0) if mask is not None else None
+        for lane in range(b.lanes):
+            with b.when(all_of() if mask is None else shuffle(b, [wanted], [lane]) > 0.0):
+                target[lane * self.strides[-1]] = shuffle(b, [vector], [lane])

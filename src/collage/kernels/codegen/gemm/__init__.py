@@ -1,0 +1,1 @@
+"""The GEMM core, through which every kernel multiplies. Start with `core.py`."""

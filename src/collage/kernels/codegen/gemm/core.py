@@ -1,0 +1,128 @@
+"""A product with constant weights, put together from four parts.
+
+    Gemm(source, weights, micro_kernel, tile, sink)
+
+The source reads the input as rows: those of a matrix, a convolution's patches, Winograd's tiles or
+Strassen's sums. The weights were packed in panels when the bundle was loaded. The micro-kernel
+multiplies a tile. The sink transforms the sums back, applies the epilogue, and stores the output.
+
+A task packs a block of rows, unless its thread still has it. It then multiplies them by one chunk
+of panels after another, and hands each chunk's sums to the sink while they are in the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from collage.kernels.codegen.builder import Builder, Expr, index, least, most, word_parts
+from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform
+from collage.kernels.codegen.gemm.tasks import Share, Tasks
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.sizes import ceil_div
+
+
+class BoundSource(Protocol):
+    """A source within one kernel's code."""
+
+    def tasks(self, chunks: int) -> Tasks: ...
+
+    def pack(self, share: Share) -> None:
+        """Bring the block's rows into scratch memory."""
+
+    def rows(self, share: Share) -> Iterator[Rows]:
+        """Yields where they lie: once, in a loop, or in each of several branches."""
+
+
+class BoundSink(Protocol):
+    """`rows` is what the source has yielded."""
+
+    @property
+    def shape(self) -> Sequence[Expr]: ...
+
+    def sums(self, share: Share, rows: Any, chunk: Expr) -> Sums: ...
+
+    def finish(self, share: Share, rows: Any, chunk: Expr) -> None: ...
+
+    def check(self) -> None:
+        """At the task's end, decline the call if its results cannot be trusted."""
+
+
+class Source(Protocol):
+    def bind(self, b: Builder, gemm: Gemm) -> BoundSource:
+        """Reads and checks the shape of the tensor `input`."""
+
+
+class Sink(Protocol):
+    def bind(self, b: Builder, gemm: Gemm, source: Any) -> BoundSink:
+        """For the tensor `output`."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The layout of the tensor `weights`: [batch][panel][plane][depth][a tile's width]."""
+
+    depth: int  # in the source's words
+    panels: int  # of one batch
+    schedule: Schedule = field(default_factory=Schedule)
+    planes: int = 1
+    chunk: int = 1  # panels that are multiplied before the sink takes their sums
+    narrow: int = 0  # So many of the last panels have one vector fewer. A chunk is then one panel.
+    transform: Transform | None = None
+
+
+@dataclass(frozen=True)
+class Gemm:
+    source: Source
+    weights: Weights
+    micro_kernel: MicroKernel
+    tile: Tile
+    sink: Sink
+
+    def emit(self, b: Builder) -> None:
+        source = self.source.bind(b, self)
+        sink = self.sink.bind(b, self, source)
+        tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
+        b.launch(tasks.count, output=sink.shape)
+
+        share, macro_kernel = tasks.own(b), MacroKernel(b, self.micro_kernel, self.tile)
+        with b.when(is_new := b.claim_scratch(share.block)):
+            source.pack(share)
+        for rows in source.rows(share):
+            rounded = macro_kernel.rounded(rows, is_new)
+            with b.loop(*share.chunks) as chunk:
+                sums = sink.sums(share, rows, chunk)
+                for panels in self._panels(b, share.batch, chunk):
+                    macro_kernel.multiply(rounded, panels, sums)
+                sink.finish(share, rows, chunk)
+        sink.check()
+
+    def first_vector(self, chunk: Expr) -> Expr:
+        """Of a chunk's columns."""
+        weights = self.weights
+        first = chunk * weights.chunk * self.tile.vectors
+        return (
+            first - most(0, chunk - (weights.panels - weights.narrow)) if weights.narrow else first
+        )
+
+    def _panels(self, b: Builder, batch: Expr, chunk: Expr) -> Iterator[Panels]:
+        weights, micro, vectors = self.weights, self.micro_kernel, self.tile.vectors
+        depth = micro.words(weights.depth)
+        lines = weights.transform.taps if weights.transform else micro.unit.parts
+        vector = batch * (weights.panels * vectors) + self.first_vector(chunk)
+        tensor = b.tensor("weights", word_parts(micro.weights)[1])
+        start = tensor.at(vector * (weights.planes * depth * lines * b.lanes))
+        count: Expr = weights.chunk
+        if weights.panels % weights.chunk:
+            count = b.let(least(count, weights.panels - chunk * count))
+        layout = depth, weights.schedule, weights.planes, weights.transform
+        if not weights.narrow:
+            yield Panels(start, count, vectors, *layout)
+            return
+        with b.when(index(chunk) < weights.panels - weights.narrow):
+            yield Panels(start, count, vectors, *layout)
+        with b.otherwise():
+            yield Panels(start, count, vectors - 1, *layout)

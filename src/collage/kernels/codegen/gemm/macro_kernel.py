@@ -1,0 +1,267 @@
+"""The one loop nest around the micro-kernels.
+
+    for each panel of the weights
+      for each plane
+        for each piece of the depth      the piece stays in the cache
+          for each tile of rows          the micro-kernel, which prefetches the next piece
+
+A few rows cannot hide that prefetch. They wait for memory, and the processor fetches only a little
+way ahead in one stream of it. So they take a panel whole, and read its parts side by side.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    choose,
+    divide,
+    divide_up,
+    equal,
+    index,
+    least,
+)
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.units import Tile, TileProduct
+from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
+
+_STREAMS = 4
+_ROWS_AHEAD = 4  # that are prefetched while a matrix is packed
+_MOST_STEPS = 4  # in an iteration, where the rows' layout leaves the choice
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Of one plane of a panel."""
+
+    plane: Expr
+    first: Expr  # iteration
+    iterations: Expr
+    weights: Pointer
+    following: Pointer  # what is multiplied next, as it is stored
+
+
+class MacroKernel:
+    """Make it inside a task, after `Builder.launch`."""
+
+    def __init__(self, b: Builder, micro_kernel: MicroKernel, tile: Tile) -> None:
+        self.b, self.micro_kernel, self.unit, self.tile = b, micro_kernel, micro_kernel.unit, tile
+        self.unit.start(b)
+
+    def multiply(self, rows: Rows, panels: Panels, sums: Sums) -> None:
+        """Sets the sums to the product. The rows are those that `rounded` has given."""
+        b, tile = self.b, replace(self.tile, vectors=panels.vectors)
+        with ExitStack() as branches:
+            for height in sorted({1, 2, tile.rows}) if rows.may_be_few else ():
+                with b.when(rows.count <= height):
+                    few = replace(rows, count=height, edge="padded", tile_stride=0)
+                    whole = replace(panels, schedule=Schedule())
+                    quiet = replace(sums, prefetch=None)
+                    self._nest(replace(tile, rows=height), few, whole, quiet, _STREAMS)
+                branches.enter_context(b.otherwise())
+            if rows.edge == "overlapping":
+                with b.when(rows.count < tile.rows):
+                    self._nest(replace(tile, rows=1), rows, panels, sums)
+                branches.enter_context(b.otherwise())
+            self._nest(tile, rows, panels, sums)
+
+    def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
+        """The rows as the micro-kernel multiplies them. They are kept, unless `is_new` holds."""
+        b, micro, unit = self.b, self.micro_kernel, self.unit
+        if not micro.rounds_rows:
+            return rows
+        depth, run = micro.words(rows.depth), unit.depth_step * unit.parts
+        stride = (divide_up(depth * unit.parts, 2 * LINE) * 2 + 1) * LINE
+        plane_words = round_up(rows.most, unit.row_step) * stride
+        words = b.allocate(micro.rows, rows.planes * plane_words)
+        elements, per_step = replace(words, per_word=1), unit.depth_step * micro.per_word
+        with (
+            nullcontext() if is_new is None else b.when(is_new),
+            b.loop(rows.planes) as plane,
+            b.loop(rows.count) as row,
+        ):
+            source = rows.plane(plane).at(self._row_offset(rows, row))
+            target = elements.at((plane * plane_words + row * stride) * micro.per_word)
+            with b.loop(divide(depth, unit.depth_step)) as step:
+                for start in range(0, per_step, b.lanes):
+                    first = step * per_step + start
+                    is_whole = isinstance(rows.depth, int) and rows.depth % per_step == 0
+                    mask = None if is_whole else b.mask(0, rows.depth - first)
+                    offset = divide(first, rows.run) * rows.run_stride if rows.run else first
+                    for part, vector in enumerate(micro.rounded(b, (source + offset).load(mask))):
+                        (target + (step * unit.parts + part) * per_step + start).store(vector)
+        return Rows(
+            lambda plane: words + plane * plane_words,
+            *(rows.count, rows.most, depth, stride, rows.planes, rows.first_weights),
+            run=unit.depth_step,
+            run_stride=run,
+        )
+
+    def pack_panels(
+        self, into: Pointer, depth: Expr, columns: Expr, matrix: Pointer, stride: Expr
+    ) -> None:
+        """Pack a right matrix that is not constant, from rows that are `stride` apart."""
+        b, micro = self.b, self.micro_kernel
+        width, words = self.tile.vectors * b.lanes, b.let(micro.words(depth))
+        with b.loop(words) as word, b.loop(divide_up(columns, width)) as panel:
+            depths = [word * micro.per_word + i for i in range(micro.per_word)]
+            target = into + (panel * words + word) * (self.unit.parts * width)
+            for start in range(0, width, b.lanes):
+                column, floats = panel * width + start, []
+                for own in depths:
+                    source = matrix + own * stride + column
+                    (source + _ROWS_AHEAD * stride).prefetch()
+                    end = choose(index(own) < depth, columns, 0) if micro.rounds_rows else columns
+                    floats.append(source.load(b.mask(0, end - column)))
+                micro.put_weights(b, target + start, width, floats)
+
+    def _nest(self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, streams: int = 1) -> None:
+        b, width = self.b, tile.vectors * self.b.lanes
+        pieces = self._pieces(rows, panels)
+        steps = rows.run or self._steps(rows.depth, pieces)
+        strides = rows.stride, rows.run_stride if rows.run else steps, rows.step
+        stored_planes = rows.planes // (panels.transform.size if panels.transform else 1)
+
+        def multiply_tiles(piece: _Piece, panel: Expr, is_first: Expr) -> None:
+            left = rows.plane(piece.plane).at(piece.first * strides[1])
+            results = sums.plane(piece.plane).hoisted()
+            for group, groups, row, height in self._tiles(rows, tile.rows):
+                place = Place(piece.plane, panel, row, replace(tile, rows=height))
+                if sums.prefetch:
+                    with nullcontext() if is_first is None else b.when(is_first):
+                        sums.prefetch(place)
+                is_padded = rows.edge == "padded"
+                own = left.at(group * rows.tile_stride if is_padded else row * rows.stride)
+                prefetch = (
+                    partial(_fetch_rows, rows, own, height)
+                    if rows.is_far
+                    else self._fetch_weights(panels, piece, steps, group, groups)
+                )
+                target = results if sums.finish else results + row * sums.stride + panel * width
+                work = TileProduct(
+                    *(place.tile, own, strides, piece.weights, piece.iterations, steps),
+                    *(target, sums.stride, is_first, prefetch, streams),
+                )
+                self.unit.multiply(b, work)
+                if sums.finish:
+                    sums.finish(place)
+
+        # Outlined, the loop over the tiles has the registers to itself.
+        is_one_tile = isinstance(rows.count, int) and rows.count <= tile.rows
+        with (
+            b.outlined() if is_one_tile else nullcontext(),
+            b.loop(panels.count) as panel,
+            b.loop(stored_planes) as plane,
+            b.loop(pieces) as number,
+        ):
+            first, iterations = _part(b, rows.depth, steps, pieces, number)
+            line = (panel * panels.planes + rows.first_weights + plane) * panels.depth
+            is_first = None if isinstance(pieces, int) and pieces == 1 else equal(number, 0)
+            for piece in self._read(panels, plane, line, first, iterations, steps):
+                with nullcontext() if is_one_tile else b.outlined():
+                    multiply_tiles(piece, panel, is_first)
+
+    def _pieces(self, rows: Rows, panels: Panels) -> Expr:
+        if not (most := panels.schedule.piece):
+            return 1
+        most = max(most // self.unit.parts, rows.run)
+        if isinstance(rows.depth, int):
+            return ceil_div(rows.depth, most)
+        return self.b.let(divide_up(rows.depth, most))
+
+    def _steps(self, depth: Expr, pieces: Expr) -> int:
+        # Unrolled, integer sums are regrouped by LLVM until they no longer fit the registers.
+        if self.micro_kernel.is_integer or not isinstance(depth, int):
+            return 1
+        whole = depth if depth % pieces else depth // pieces
+        return max(steps for steps in range(1, _MOST_STEPS + 1) if whole % steps == 0)
+
+    def _read(
+        self, panels: Panels, stored: Expr, line: Expr, first: Expr, iterations: Expr, steps: int
+    ) -> Iterator[_Piece]:
+        """Yields a stored piece, or in a loop the planes that a transform makes of it."""
+        b, transform, width = self.b, panels.transform, panels.vectors * self.b.lanes
+        line_words = width * (transform.taps if transform else self.unit.parts)
+        weights, lines = panels.start.at((line + first * steps) * line_words), iterations * steps
+        following = weights + lines * line_words
+        if transform is None:
+            yield _Piece(stored, first, iterations, weights, following)
+            return
+        stride = padded_stride(lines * width)
+        planes = b.allocate("float32", transform.size * stride)
+        with b.loop(lines) as depth, b.loop(panels.vectors) as vector:
+            taps = weights + depth * line_words + vector * b.lanes
+            values = [(taps + tap * width).load() for tap in range(transform.taps)]
+            for plane, value in enumerate(transform.filters(b, values)):
+                (planes + plane * stride + depth * width + vector * b.lanes).store(value)
+        with b.loop(transform.size) as i:
+            share = lines * line_words // transform.size
+            plane, own = stored * transform.size + i, planes.at(i * stride)
+            yield _Piece(plane, first, iterations, own, following + i * share)
+
+    def _tiles(self, rows: Rows, most: int) -> Iterator[tuple[Expr, Expr, Expr, int]]:
+        """A loop that yields a tile's number, their count, its first row, and its height."""
+        b, step = self.b, self.unit.row_step
+        is_fixed = isinstance(rows.count, int)
+        groups = ceil_div(rows.count, most) if is_fixed else b.let(divide_up(rows.count, most))
+        if rows.edge != "balanced":
+            with b.loop(groups) as group:
+                is_padded = rows.edge == "padded"
+                row = group * most if is_padded else least(group * most, rows.count - most)
+                yield group, groups, b.let(row), most
+            return
+        units = b.let(divide_up(rows.count, step))
+        size = b.let(divide_up(units, groups))
+        larger_groups = b.let(units - (size - 1) * groups)
+        with b.loop(groups) as group:
+            row = b.let((group * (size - 1) + least(group, larger_groups)) * step)
+            own = b.let(choose(index(group) < larger_groups, size, size - 1))
+            for height in range(min(most, round_up(rows.most, step)), 0, -step):
+                with b.when(equal(own * step, height)):
+                    yield group, groups, row, height
+
+    def _fetch_weights(
+        self, panels: Panels, piece: _Piece, steps: int, group: Expr, groups: Expr
+    ) -> Callable[[Expr], None]:
+        """The tiles fetch the next piece in equal shares, a few lines in each iteration."""
+        b, schedule, transform = self.b, panels.schedule, panels.transform
+        if not schedule.fetching_tiles:
+            return lambda iteration: None
+        stored = transform.taps / transform.size if transform else self.unit.parts
+        words, line = ceil(steps * panels.vectors * b.lanes * stored), panels.start.line
+        lines = ceil_div(words, line * schedule.fetching_tiles)
+        share = b.let(least(lines * line, divide_up(words, groups)))
+        ahead = piece.following.at(group * piece.iterations * share)
+
+        def prefetch(iteration: Expr) -> None:
+            for offset in range(0, lines * line, line):
+                (ahead + iteration * share + offset).prefetch(cache_level=schedule.cache_level)
+
+        return prefetch
+
+    def _row_offset(self, rows: Rows, row: Expr) -> Expr:
+        if rows.edge != "padded":
+            return row * rows.stride
+        group, within = self.b.split(row, [0, self.tile.rows])
+        return group * rows.tile_stride + within * rows.stride
+
+
+def _part(b: Builder, depth: Expr, steps: int, parts: Expr, number: Expr) -> tuple[Expr, Expr]:
+    """The first iteration and the length of one of the depth's about equal parts."""
+    count = depth // steps if isinstance(depth, int) else divide(depth, steps)
+    if isinstance(count, int) and count % parts == 0:
+        return number * (count // parts), count // parts
+    first = b.let(divide(count * number, parts))
+    return first, b.let(divide(count * (number + 1), parts) - first)
+
+
+def _fetch_rows(rows: Rows, left: Pointer, height: int, iteration: Expr) -> None:
+    """Those of the next tile."""
+    for line in range(0, height * rows.stride, LINE):
+        (left + iteration * rows.run_stride + height * rows.stride + line).prefetch()

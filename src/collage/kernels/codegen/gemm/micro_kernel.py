@@ -1,0 +1,99 @@
+"""What a micro-kernel is: one way to multiply. `table.py` lists them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
+from collage.kernels.codegen.gemm.units import MatrixUnit, VectorUnit
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import converted, shuffle
+from collage.kernels.sizes import round_up
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of a product, in the samples."""
+
+    rows: int  # the most
+    fewest_rows: int
+    depth: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """A row of the table. Words are types such as `float32` or `int16x2`."""
+
+    name: str  # the value of the knob `micro_kernel`
+    unit: VectorUnit | MatrixUnit
+    isas: tuple[str, ...] = ()  # the instruction sets that it is for. None stands for all.
+    takes: tuple[str, ...] = ("float32",)  # the types of activations
+    rows: str = "float32"  # the word that the rows are multiplied as
+    weights: str = "float32"  # the word that the weights are packed as
+    # From a vector of floats to its parts, in the weights' element type. By default, a cast.
+    # Where float activations are not multiplied as floats, they are rounded by it too.
+    round: Callable[[Builder, Expr], list[Expr]] | None = field(default=None, repr=False)
+    # Whether it is exact for these weights, as [depth][column]. None if it takes any.
+    holds: Callable[[NDArray[Any]], bool] | None = field(default=None, repr=False)
+    # Its place among a float layer's variants, from 0 up. None if it is not worth measuring.
+    rank: Callable[[Size], int | None] | None = field(default=None, repr=False)
+    speed: float = 1.0  # roughly, as a multiple of float32's
+    error: float = 1.0  # its rounding error, likewise
+
+    @property
+    def is_integer(self) -> bool:
+        return "float32" not in self.takes
+
+    @property
+    def rounds_rows(self) -> bool:
+        return not self.is_integer and self.rows != "float32"
+
+    @property
+    def sums(self) -> str:
+        return "int32" if self.is_integer else "float32"
+
+    @property
+    def per_word(self) -> int:
+        return word_parts(self.weights)[1]
+
+    @property
+    def source_word(self) -> str:
+        """What a source packs its rows as."""
+        return self.rows if self.is_integer else "float32"
+
+    def words(self, depth: Expr) -> Expr:
+        """The words that are multiplied for a source's row of this many, with their padding."""
+        if not self.rounds_rows:
+            return depth
+        step = self.unit.depth_step * self.per_word
+        if isinstance(depth, int):
+            return round_up(depth, step) // self.per_word
+        return divide_up(depth, step) * self.unit.depth_step
+
+    def rounded(self, b: Builder, floats: Expr) -> list[Expr]:
+        element = word_parts(self.weights)[0]
+        return self.round(b, floats) if self.round else [converted(floats, element)]
+
+    def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
+        """Store one word's depths of a vector of columns. Each part has a line of the panel."""
+        parts = zip(*(self.rounded(b, vector) for vector in floats), strict=True)
+        picks = [depth * b.lanes + lane for lane in range(b.lanes) for depth in range(len(floats))]
+        for number, part in enumerate(parts):
+            (line + number * width).store(shuffle(b, part, picks) if part[1:] else part[0])
+
+    def shift(self, dtype: str) -> int:
+        """What `as_words` adds to a code, where the instruction wants bytes of the other sign."""
+        own, element = np.iinfo(dtype), np.iinfo(word_parts(self.rows)[0])
+        return element.min - own.min if element.bits == own.bits else 0
+
+    def as_words(self, b: Builder, codes: Pointer) -> Expr:
+        """A vector of words from 8-bit activations."""
+        vector = codes.load()
+        if self.shift(codes.dtype):
+            sign = tirx.const(int(np.array(128).astype(codes.dtype)), codes.dtype)
+            vector ^= tirx.Broadcast(sign, b.lanes * self.per_word)
+        return b.let(converted(vector, word_parts(self.rows)[0]))

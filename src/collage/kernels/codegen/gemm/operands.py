@@ -1,0 +1,87 @@
+"""Where a product's three matrices lie while it is multiplied. Depths and strides count words."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from collage.kernels.codegen.builder import Builder, Expr, Pointer
+from collage.kernels.codegen.gemm.units import Tile
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The left matrix. Winograd and Strassen have several, the planes, each with its weights."""
+
+    plane: Callable[[Expr], Pointer]
+    count: Expr
+    most: int  # that `count` can be
+    depth: Expr
+    stride: Expr  # from one row to the next
+    planes: int = 1
+    first_weights: int = 0  # the plane of the weights that the first plane meets
+    # A row's words lie side by side, unless they come in runs of `run` words that are `step` apart.
+    run: int = 0
+    run_stride: Expr = 0
+    step: int = 1
+    # What happens where the tiles do not divide the rows. Balanced: some tiles are shorter.
+    # Padded: the last is filled with spare rows. Overlapping: it goes back over the one before.
+    edge: Literal["balanced", "padded", "overlapping"] = "balanced"
+    tile_stride: Expr = None  # of padded rows, from one tile's first to the next one's
+    may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
+    is_far: bool = False  # They may not be in the cache yet.
+
+
+class Transform(Protocol):
+    """Makes `size` planes of weights from `taps` stored ones."""
+
+    @property
+    def taps(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def filters(self, b: Builder, values: Sequence[Expr]) -> list[Expr]: ...
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a panel is read. It comes in pieces that stay in the cache while all the rows pass."""
+
+    piece: int = 0  # the most depth. 0 takes the panel whole.
+    fetching_tiles: int = 0  # that are expected to share the prefetching of the next piece
+    cache_level: int = 1
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The right matrix, as [panel][plane][depth][part][a tile's width]."""
+
+    start: Pointer
+    count: Expr
+    vectors: int
+    depth: Expr  # as it is stored
+    schedule: Schedule
+    planes: int = 1
+    # If the planes are made at run time, its taps take the place of the parts.
+    transform: Transform | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of a tile."""
+
+    plane: Expr
+    panel: Expr
+    row: Expr
+    tile: Tile
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The result, with room for the rows that a unit's `row_step` rounds up to."""
+
+    plane: Callable[[Expr], Pointer]
+    stride: Expr
+    prefetch: Callable[[Place], None] | None = None  # is called before a tile's first piece
+    # If there is one, it is called after each tile, whose sums lie at the plane's start.
+    finish: Callable[[Place], None] | None = None

@@ -1,0 +1,188 @@
+"""The micro-kernels: a row and a small function for each. `docs/kernels.md` shows how to add one.
+
+Of the rows with one name, a target takes the first that is for its instruction set.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
+from collage.kernels.codegen.gemm.units import MatrixUnit, VectorUnit
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import (
+    bits_of,
+    converted,
+    fma,
+    from_bits,
+    integers,
+    reinterpreted,
+    shuffle,
+    splat,
+    unary,
+)
+from collage.plan.machine import Isa
+
+_AVX2, _AVX512 = ("avx2", "avxvnni"), ("avx512", "avx512vnni", "amx")
+
+FLOAT32 = MicroKernel("float32", VectorUnit(fma))
+
+# Many networks are trained or published in 16 bits, and only widened for export. Packed as they
+# were, their weights cross the memory bus in half the time. The arithmetic stays in float32.
+
+
+def _upper_half(b: Builder, x: Expr) -> list[Expr]:
+    return [converted(bits_of(b, x) >> integers(b, 16), "uint16")]
+
+
+def _fma_bfloat16(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    return fma(b, x, from_bits(b, converted(weights, "int32") << integers(b, 16)), sums)
+
+
+def _fits_bfloat16(weights: NDArray[Any]) -> bool:
+    return not (weights.view(np.uint32) & 0xFFFF).any()
+
+
+def _to_float16(b: Builder, x: Expr) -> list[Expr]:
+    return [reinterpreted(converted(x, "float16"), "uint16")]
+
+
+def _fma_float16(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    return fma(b, x, converted(reinterpreted(weights, "float16"), "float32"), sums)
+
+
+def _fits_float16(weights: NDArray[Any]) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(weights.astype(np.float16), weights)
+
+
+def _where_memory_is_the_limit(size: Size) -> int | None:
+    """Widening costs a little arithmetic, which only a few rows have time to spare for."""
+    if size.depth * size.columns < 100_000:  # These may stay in the cache between calls.
+        return None
+    return 0 if size.fewest_rows < 96 else 2
+
+
+_BFLOAT16 = MicroKernel(
+    "bfloat16",
+    VectorUnit(_fma_bfloat16),
+    weights="uint16",
+    round=_upper_half,
+    holds=_fits_bfloat16,
+    rank=_where_memory_is_the_limit,
+)
+_FLOAT16 = MicroKernel(
+    "float16",
+    VectorUnit(_fma_float16),
+    isas=(*_AVX2, *_AVX512, "neondot", "neon"),
+    weights="uint16",
+    round=_to_float16,
+    holds=_fits_float16,
+    rank=_where_memory_is_the_limit,
+)
+
+# A float is nearly the sum of two bfloat16: its head and its rest. Three products of those leave
+# out only rest * rest, which is 2**-16 of the whole.
+
+
+def _head_and_rest(b: Builder, x: Expr) -> list[Expr]:
+    """Declines NaN, and what would round to infinity."""
+    is_ordinary = unary(b, "fabs", x) < splat(b, 3e38)
+    b.require(negated(b.any_lane(negated(is_ordinary))))
+    half, upper = integers(b, 1 << 15), integers(b, -1 << 16)
+    head = from_bits(b, (bits_of(b, x) + half) & upper)
+    return [*_upper_half(b, head), *_upper_half(b, from_bits(b, bits_of(b, x - head) + half))]
+
+
+def _where_tiles_fill(size: Size) -> int | None:
+    return 0 if size.rows >= 32 and size.depth >= 64 and size.columns >= 32 else None
+
+
+_SPLIT_BFLOAT16 = MicroKernel(
+    "split_bfloat16",
+    MatrixUnit("tdpbf16ps", terms=((1, 0), (0, 0), (0, 1))),
+    isas=("amx",),
+    rows="uint16x2",
+    weights="uint16x2",
+    round=_head_and_rest,
+    rank=_where_tiles_fill,
+    speed=2.5,
+    error=8.0,
+)
+
+# Integers are exact: a word holds two or four numbers, and one step adds up a word's products.
+# LLVM finds the instructions for that in the plain form only now and then, so they are named.
+
+_PAIRS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_SATURATING_PAIRS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+
+
+def plain_dot(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    products = b.let(converted(x, "int32") * converted(weights, "int32"))
+    count = word_parts(str(x.ty.dtype))[1]
+    per_word = count // b.lanes
+    return sum((shuffle(b, [products], range(i, count, per_word)) for i in range(per_word)), sums)
+
+
+def _pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    return b.intrinsic(_PAIRS[b.lanes], f"int32x{b.lanes}", x, weights) + sums
+
+
+def _saturating_pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    shorts = b.intrinsic(_SATURATING_PAIRS[b.lanes], f"int16x{2 * b.lanes}", x, weights)
+    return _pairs(b, shorts, tirx.Broadcast(tirx.const(1, "int16"), 2 * b.lanes), sums)
+
+
+def _dot(instruction: str, b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    return b.intrinsic(instruction, f"int32x{b.lanes}", sums, x, weights)
+
+
+def _fits_bytes(weights: NDArray[Any]) -> bool:
+    return bool(weights.min() >= -128 and weights.max() <= 127)
+
+
+def _never_saturates(weights: NDArray[Any]) -> bool:
+    pairs = weights.reshape(-1, 2, weights.shape[1])
+    largest = max(np.maximum(sign * pairs, 0).sum(axis=1).max() for sign in (1, -1))
+    return _fits_bytes(weights) and bool(255 * largest < 2**15)
+
+
+def _bytes(unit: VectorUnit, isas: tuple[str, ...], rows: str = "uint8x4") -> MicroKernel:
+    return MicroKernel("uint8", unit, isas, ("uint8",), rows, "int8x4", holds=_fits_bytes)
+
+
+_INT16 = [
+    MicroKernel("int16", unit, isas, ("uint8", "int8"), "int16x2", "int16x2")
+    for unit, isas in (
+        (VectorUnit(_pairs), ("avxvnni", "avx512vnni", "amx")),  # LLVM fuses the sum in: vpdpwssd.
+        (VectorUnit(_pairs, temporaries=1), ("avx2", "avx512")),
+        (VectorUnit(plain_dot), ("neondot",)),
+        (VectorUnit(plain_dot, temporaries=1), ()),
+    )
+]
+_UINT8 = [
+    _bytes(VectorUnit(partial(_dot, "x86.avx512.vpdpbusd.512")), ("avx512vnni", "amx")),
+    _bytes(VectorUnit(partial(_dot, "x86.avx512.vpdpbusd.256")), ("avxvnni",)),
+    _bytes(VectorUnit(partial(_dot, "aarch64.neon.sdot")), ("neondot",), rows="int8x4"),
+    replace(
+        _bytes(VectorUnit(_saturating_pairs, temporaries=1), ("avx2", "avx512")),
+        holds=_never_saturates,
+    ),
+]
+# The same instructions: `MicroKernel.as_words` flips the sign bit where they want the other sign.
+_INT8 = [replace(row, name="int8", takes=("int8",)) for row in _UINT8]
+
+TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
+
+
+def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:
+    """Those that a target has for a type of activations, by name."""
+    found: dict[str, MicroKernel] = {}
+    for row in TABLE:
+        if activations in row.takes and (isa.name in row.isas or not row.isas):
+            found.setdefault(row.name, row)
+    return found

@@ -1,0 +1,1 @@
+"""Sources and sinks for matrix products and pointwise convolutions."""

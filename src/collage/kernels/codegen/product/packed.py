@@ -1,0 +1,200 @@
+"""The source and the sink of a matrix product, or of a pointwise convolution in the host's blocks.
+
+A row of a convolution is a pixel, and its prologue is computed while the rows are packed. They are
+packed as [tile][vector of depths][row][lane], so that a tile reads one stream.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    blocked_strides,
+    choose,
+    divide_up,
+    equal,
+    index,
+    least,
+    most,
+)
+from collage.kernels.codegen.destination import Destination
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.operands import Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.product.prologue import Prologue
+from collage.kernels.codegen.vector import splat
+from collage.kernels.sizes import LINE, ceil_div
+
+_FETCHING_TILES = 12  # are enough to fetch the next piece whole
+
+
+def schedule_for(tile: Tile, lanes: int) -> Schedule:
+    """With 16 lanes, a piece in the first-level cache is too shallow to pay for its sums' moves."""
+    words, cache_level = (4096, 1) if lanes < 16 else (24_576, 2)
+    return Schedule(words // (tile.vectors * lanes), _FETCHING_TILES, cache_level)
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    rank: int
+    depth: int
+    block: int  # the most rows that are packed at once
+    prologue: Prologue | None = None  # of a convolution
+
+    def bind(self, b: Builder, gemm: Gemm) -> "BoundPackedRows":
+        return BoundPackedRows(self, b, gemm)
+
+
+class BoundPackedRows:
+    """Strassen cuts the rows and the depth into `parts`, and needs as much room again."""
+
+    def __init__(self, source: PackedRows, b: Builder, gemm: Gemm, parts: int = 1) -> None:
+        self.source, self.b, self.tile, self.parts = source, b, gemm.tile, parts
+        if source.prologue:
+            self.prologue = source.prologue.bind(b, source.depth)
+            self.grid = self.prologue.grid
+        else:
+            *self.grid, depth = b.shape("input", source.rank)
+            b.require(equal(depth, source.depth))
+        self.depth = gemm.weights.depth  # of a part, in whole vectors
+        self.run_stride = self.tile.rows * b.lanes
+        self.tile_stride = parts * self.depth * self.tile.rows
+        self.packed = b.allocate("float32", parts * source.block * parts * self.depth)
+
+    def tasks(self, chunks: int) -> Tasks:
+        rows = self.b.let(prod(self.grid, start=index(1)))
+        return tasks_for(self.b, rows, self.parts * self.tile.rows, self.source.block, chunks)
+
+    def pack(self, share: Share) -> None:
+        b, depth, unit = self.b, self.source.depth, self.parts * self.tile.rows
+        starts = b.stack_array("int64", self.source.block)  # worked out once, for every depth
+        with b.loop(divide_up(share.count, unit) * unit) as row:
+            tile, within = b.split(row, [0, self.tile.rows])
+            starts[row] = tile * self.tile_stride + within * b.lanes
+            filled = choose(row < share.count, ceil_div(depth, b.lanes), 0)
+            with b.loop(filled, self.parts * self.depth // b.lanes) as vector:
+                (self.packed + starts[row] + vector * self.run_stride).store(splat(b, 0.0))
+        if not self.source.prologue:
+            with b.loop(share.count) as row:
+                source = b.tensor("input").at((share.first + row) * depth)
+                target = self.packed + starts[row]
+                for column, mask in b.vectors(depth):
+                    (target + column * self.tile.rows).store((source + column).load(mask))
+            return
+        with (
+            b.loop(depth // b.lanes) as block,
+            b.runs(share.first, share.end, self.grid) as (place, first, count),
+        ):
+
+            def store(i: Expr, vector: Expr) -> None:
+                (self.packed + starts[first + i] + block * self.run_stride).store(vector)
+
+            self.prologue.run(block, place, count, store)
+
+    def rows(self, share: Share) -> Iterator[Rows]:
+        yield self.laid_out(lambda plane: self.packed, share.count)
+
+    def laid_out(self, plane: Callable[[Expr], Pointer], count: Expr) -> Rows:
+        return Rows(
+            *(plane, count, self.source.block, self.depth, self.b.lanes),
+            run=self.b.lanes,
+            run_stride=self.run_stride,
+            edge="padded",
+            tile_stride=self.tile_stride,
+            may_be_few=not self.source.prologue,
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    """Applies the epilogue to each panel's sums, and stores them."""
+
+    columns: int
+    epilogue: Epilogue
+    destination: Destination = field(default_factory=Destination)
+
+    def bind(self, b: Builder, gemm: Gemm, source: BoundPackedRows) -> "BoundOutput":
+        return BoundOutput(self, b, source)
+
+
+class BoundOutput:
+    def __init__(self, sink: Output, b: Builder, source: BoundPackedRows) -> None:
+        self.sink, self.b, self.grid, self.tile = sink, b, source.grid, source.tile
+        self.blocked, self.width = sink.epilogue.blocked, source.tile.vectors * b.lanes
+        shape = self._place(self.grid, sink.columns)
+        self.epilogue = sink.epilogue.bind(b, shape)
+        self.destination = sink.destination.bind(b, shape)
+        self.shape = self.destination.shape
+        self.plane_words = source.source.block * self.width
+        self.results = b.allocate("float32", source.parts**2 * self.plane_words)
+
+    def sums(self, share: Share, rows: Rows, chunk: Expr) -> Sums:
+        def prefetch(place: Place) -> None:
+            self.prefetch(share.first + place.row, chunk * self.width, place.tile)
+
+        return Sums(lambda plane: self.results, self.width, prefetch)
+
+    def finish(self, share: Share, rows: Rows, chunk: Expr) -> None:
+        self.store(share, self.b.let(chunk * self.width), self.results)
+
+    def check(self) -> None:
+        pass
+
+    def prefetch(self, row: Expr, column: Expr, tile: Tile) -> None:
+        """Ask for a tile's lines of the output and of residuals, so that they come meanwhile."""
+        b, columns = self.b, self.sink.columns
+        if self.blocked:
+            pixels = self.grid[1] * self.grid[2]
+            image, pixel = b.split(row, [0, pixels])
+            start = (image * columns + column) * pixels + pixel * b.lanes
+            runs = [
+                (start + v * b.lanes * pixels, tile.rows * b.lanes) for v in range(tile.vectors)
+            ]
+        else:
+            runs = [((row + i) * columns + column, self.width) for i in range(tile.rows)]
+        output, residuals = self.destination.output, self.epilogue.full_size()
+        for place, floats in runs:
+            for line in range(0, floats, LINE):
+                if not self.sink.destination.order:
+                    (output + place + line).prefetch(to_write=True)
+                for residual in residuals:
+                    (residual + place + line).prefetch()
+
+    def store(self, share: Share, start: Expr, sums: Pointer) -> None:
+        """Finish a panel's columns, from `start` on."""
+        b, lanes, destination = self.b, self.b.lanes, self.destination
+        if self.blocked:
+            destination = replace(destination, strides=blocked_strides(b, destination.strides))
+        along = len(self.grid) - (not self.blocked)  # the axis that a run of rows follows
+        vectors = least(self.tile.vectors, divide_up(most(0, self.sink.columns - start), lanes))
+        with (
+            b.loop(vectors) as vector,
+            b.runs(share.first, share.end, self.grid) as (place, first, count),
+        ):
+            column = b.let(start + vector * lanes)
+            here = self._place(place, column)
+            output, operands = destination.at(here), self.epilogue.rows(here)
+            for mask in self._masks(column):
+                with b.loop(count) as i:
+                    moved = self.epilogue.moved(operands, along, i)
+                    value = (sums + (first + i) * self.width + vector * lanes).load()
+                    value = self.epilogue.apply(value, moved, 0, mask)
+                    destination.store(output + i * destination.strides[along], value, mask)
+
+    def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
+        return [row[0], column, *row[1:]] if self.blocked else [*row, column]
+
+    def _masks(self, column: Expr) -> Iterator[Expr]:
+        b, columns = self.b, self.sink.columns
+        if columns % b.lanes == 0:
+            yield None
+            return
+        with b.when(column + b.lanes <= columns):
+            yield None
+        with b.otherwise():
+            yield b.mask(0, columns - column)

@@ -1,0 +1,84 @@
+"""A pointwise convolution of any rank on plain tensors: the weights times each image.
+
+Here the filters are the rows of the product and vectors follow the pixels, so nothing is
+transposed. A task packs `block` panels of pixels, and passes one tile of filters after another
+over them. The tensor `weights` is [filter][channel], with spare filters and a padded stride.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+from collage.kernels.codegen.builder import Builder, Expr, choose, divide_up, equal, least
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.tasks import Tasks
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.sizes import LINE, ceil_div, padded_stride
+
+
+@dataclass(frozen=True)
+class PlanarProduct:
+    rank: int
+    channels: int
+    filters: int
+    micro_kernel: MicroKernel
+    tile: Tile
+    block: int
+    epilogue: Epilogue
+
+    def emit(self, b: Builder) -> None:
+        micro, height, width = self.micro_kernel, self.tile.rows, self.tile.vectors * b.lanes
+        batch, channels, *sizes = b.shape("input", self.rank)
+        b.require(equal(channels, self.channels))
+        shape, pixels = [batch, self.filters, *sizes], b.let(prod(sizes))
+        epilogue = self.epilogue.bind(b, shape)
+        for access in self.epilogue.operands:
+            own_pixels = prod(access.sizes(b, self.rank)[2:])
+            b.require(equal(own_pixels, pixels if access.varies else 1))
+        blocks, tiles = b.let(divide_up(pixels, self.block * width)), ceil_div(self.filters, height)
+        splits = b.let(choose(batch * blocks >= 8 * b.threads, 1, min(tiles, 8 * b.threads)))
+        tasks = Tasks(pixels, blocks, tiles, splits, width, batch)
+        b.launch(tasks.count, output=shape)
+
+        share, macro_kernel = tasks.own(b), MacroKernel(b, micro, self.tile)
+        depth, stride = micro.words(self.channels), padded_stride(self.channels)
+        row_words, output = self.block * width, b.tensor("output")
+        packed = b.allocate(micro.weights, depth * micro.unit.parts * row_words)
+        results = b.allocate("float32", height * row_words)
+        with b.when(b.claim_scratch(share.block)):
+            image = b.tensor("input").at(share.batch * self.channels * pixels + share.first)
+            macro_kernel.pack_panels(packed, self.channels, share.count, image, pixels)
+        count = b.let(divide_up(share.count, width))
+        panels = Panels(packed, count, self.tile.vectors, depth, Schedule())
+
+        def prefetch(start: Expr, place: Place) -> None:
+            """The lines that the epilogue needs come meanwhile."""
+            for tensor in (output, *epilogue.full_size()):
+                for row in range(height):
+                    for line in range(0, width, LINE):
+                        (tensor + start + row * pixels + place.panel * width + line).prefetch()
+
+        with b.loop(*share.chunks) as tile:
+            first = b.let(tile * height)
+            weights = b.tensor("weights").at(first * stride)
+            rows = Rows(
+                lambda _: weights,
+                height,
+                height,
+                self.channels,
+                stride,
+                edge="padded",
+                tile_stride=0,
+            )
+            start = b.let((share.batch * self.filters + first) * pixels + share.first)
+            sums = Sums(lambda _: results, row_words, partial(prefetch, start))
+            macro_kernel.multiply(macro_kernel.rounded(rows), panels, sums)
+            with b.loop(least(height, self.filters - first)) as row:
+                operands = epilogue.rows([share.batch, first + row, *[0] * len(sizes)])
+                for column, mask in b.vectors(share.count):
+                    value = (results + row * row_words + column).load()
+                    value = epilogue.apply(value, operands, share.first + column, mask)
+                    (output + start + row * pixels + column).store(value, mask)

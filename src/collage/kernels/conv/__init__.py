@@ -1,1 +1,0 @@
-"""Convolutions of any rank, by Winograd's minimal filtering."""

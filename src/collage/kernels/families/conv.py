@@ -1,0 +1,173 @@
+"""Offers Conv and ConvTranspose, with the element-wise nodes in front of and behind them.
+
+The knobs are in `conv_tuning.py`.
+"""
+
+from dataclasses import replace
+from math import prod
+
+from collage import rules
+from collage.graph.graph import Node
+from collage.graph.region import Region
+from collage.kernels.codegen.conv.filters import filter_gather
+from collage.kernels.codegen.conv.outputs import Outputs
+from collage.kernels.codegen.conv.patches import Patches
+from collage.kernels.codegen.conv.tiles import Tiles
+from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
+from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.families.conv_tuning import Problem, promising
+from collage.kernels.families.tuning import direct_gemm, direct_knobs, upgraded
+from collage.kernels.family import (
+    Call,
+    Family,
+    Knobs,
+    Unsupported,
+    interleaved,
+    need,
+    only_output,
+    shape_of,
+)
+from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.matching.blocks import blocked_channels
+from collage.kernels.matching.depthwise import is_depthwise
+from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.product import is_pointwise, need_whole_images
+from collage.kernels.matching.translate import Translation, is_elementwise
+from collage.kernels.matching.weights import Matrix, micro_kernel_for
+from collage.kernels.matching.windows import windows_of
+from collage.plan.machine import Isa
+from collage.plan.target import Target
+
+_OPS = ("Conv", "ConvTranspose")
+_WINOGRAD_DEPTH = 64  # channels times taps, from which its savings likely pay for its transforms
+
+
+def _problem(node: Node) -> Problem:
+    shape = shape_of(constant_weights(node))
+    need(3 <= len(shape) <= 5 and all(shape), "it has over three spatial axes, or is empty")
+    groups = node.attributes.get("group", 1)
+    sizes = (shape[1], shape[0] // groups)
+    channels, filters = sizes[::-1] if node.op == "ConvTranspose" else sizes
+    need(groups == 1 or channels > 1, "it is depthwise")
+    return Problem(
+        tuple(windows_of(node, shape[2:])), groups, channels, filters, shape_of(node.outputs[0])
+    )
+
+
+def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    problem, translation = _problem(node), Translation(result := node.outputs[0])
+    need(not before and node.op == "Conv" and problem.groups == 1, "it is not a first layer")
+    add_bias(translation, node)
+    output, matrix = only_output(region), Matrix(constant_weights(node), 1, 0)
+    epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
+    need_whole_images(translation, result)
+    patch, columns = shape_of(matrix.value)[1:], blocked_channels(result, isa)
+    source = Patches(problem.windows, knobs["block"])
+    kernel, widths = direct_gemm(source, prod(patch), columns, epilogue, knobs, isa.lanes)
+
+    def gather() -> Gather:
+        depths = sums_of(*(along(axis, 4, range(size)) for axis, size in enumerate(patch, 1)))
+        return Gather(depths, matrix.columns(range(columns)), widths)
+
+    inputs = {"input": node.reads[0], "weights": matrix.packed(FLOAT32, gather), **operands}
+    return Call(kernel, inputs, {"output": output}, blocked | {"output"})
+
+
+def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    own = problem = _problem(node)
+    data, result = (before[0] if before else node).reads[0], node.outputs[0]
+    channels, filters = (knobs["blocked"] and blocked_channels(v, isa) for v in (data, result))
+    if filters and problem.groups == 1:
+        problem = replace(problem, channels=channels or problem.channels, filters=filters)
+    layout = problem.layout(knobs, isa.lanes)
+    need(not knobs["blocked"] or layout.filters % isa.lanes == 0, "it cannot be blocked")
+    prologue = Translation(data)
+    prologue.add(before)
+    program = prologue.program(node.reads[0])
+    need(not prologue.operands and not program.reductions, "what precedes it is not unary")
+    translation, output = Translation(result), only_output(region)
+    add_bias(translation, node)
+    if knobs["blocked"]:
+        epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
+        blocked |= (
+            {"input", "output"} if channels and layout.channels % isa.lanes == 0 else {"output"}
+        )
+    else:
+        epilogue = epilogue_of(translation, after, result, output)
+        operands, blocked = translation.operands, frozenset()
+    matrix = Matrix(constant_weights(node), 1, 0)
+    micro = micro_kernel_for(
+        knobs["micro_kernel"], isa, None if layout.transformed_axes else matrix
+    )
+    need(micro == FLOAT32 or not layout.defers_filters, "only float32 filters can be deferred")
+    source = Tiles(layout, "blocked" if "input" in blocked else "plain", program)
+    sink = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
+    weights = matrix.packed(micro, lambda: filter_gather(layout, own.channels, own.filters))
+    return Call(
+        Gemm(source, layout.weights, micro, layout.tile, sink),
+        {"input": data, "weights": weights, **operands},
+        {"output": output},
+        blocked,
+    )
+
+
+def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    call = _direct_call if knobs["algorithm"] == "direct" else _winograd_call
+    return call(region, knobs, target.instructions)
+
+
+def _upgrade(knobs: Knobs) -> Knobs:
+    return upgraded(knobs, "direct" if "span" in knobs else "winograd")
+
+
+def _variants(region: Region, target: Target) -> list[Knobs]:
+    node, isa = anchor_of(region, _OPS)[1], target.instructions
+    problem, columns = _problem(node), blocked_channels(node.outputs[0], isa)
+    kinds = [_winograd_variants(region, problem, target)]
+    if columns and problem.channels < isa.lanes:
+        depth = problem.channels * prod(window.taps for window in problem.windows)
+        direct = direct_knobs(depth, columns, problem.output[-1], isa)
+        kinds.insert(0 if depth < _WINOGRAD_DEPTH else 1, [direct])
+    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
+
+
+def _winograd_variants(region: Region, problem: Problem, target: Target) -> list[Knobs]:
+    tilings = promising(problem, target.instructions, target.threads)
+    plain: list[Knobs] = [{**knobs, "blocked": 0} for knobs in tilings]
+    _call(region, plain[0], target)
+    try:
+        _call(region, {**plain[0], "blocked": 1}, target)
+    except Unsupported:
+        return plain
+    return [*({**knobs, "blocked": 1} for knobs in tilings), plain[0]]
+
+
+def _anchor(op: str) -> rules.Rule:
+    activations = (rules.op(name) for name in ("LeakyRelu", "Relu"))
+    return rules.pattern(
+        rules.op(
+            op,
+            rules.either(rules.anything, *activations),
+            rules.constant,
+            where=lambda node: not (_is_product(node) or is_depthwise(node)),
+        ),
+        _starts_well,
+    )
+
+
+def _is_product(node: Node) -> bool:
+    """The product family is better at these."""
+    return is_pointwise(node) and set(node.attributes.get("strides", [1])) == {1}
+
+
+def _starts_well(region: Region) -> bool:
+    """An activation that is its input's only reader is better off in the kernel before it."""
+    readers = region.graph.readers[region.nodes[0].reads[0].name]
+    return len(region) == 1 or (len(region.outputs) == 1 and len(readers) > 1)
+
+
+_RULE = rules.fuse(rules.union(*map(_anchor, _OPS)), is_elementwise)
+FAMILY = Family("conv", _RULE, _variants, _call, _upgrade)

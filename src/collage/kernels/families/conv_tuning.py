@@ -1,0 +1,176 @@
+"""The convolution's knobs, and a rough count of cycles that picks the few worth measuring.
+
+- `algorithm`: `winograd`. A first layer may also be `direct`, with the knobs of a direct product.
+- `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
+- `tile`: Winograd's outputs and taps on each axis, such as `4/3,4/3`. `1/1` transforms nothing.
+- `late`: defer the filters' transform along the last axis to run time.
+- `units`: how much of the output one block holds.
+- `blocked`: work in the host's blocked layout.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from math import gcd, prod
+
+from collage.kernels.codegen.conv.axis import Axis
+from collage.kernels.codegen.conv.layout import Layout
+from collage.kernels.codegen.conv.winograd import Winograd
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
+from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.window import Window
+from collage.kernels.families.tuning import core_knobs, tile_of, with_other_micro_kernels
+from collage.kernels.family import Knobs
+from collage.kernels.sizes import round_up
+from collage.plan.machine import Isa
+from collage.plan.plan import Shape
+
+# Rounding error grows with a tile's positions, on one axis and in all.
+_LARGEST_AXIS = 11
+_LARGEST_COARSE_AXIS = 4  # for a micro-kernel that rounds more coarsely than float32
+_MOST_POSITIONS = (11, 64, 216)  # by the number of transformed axes
+_BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
+_STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
+_FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
+
+
+@dataclass(frozen=True)
+class Problem:
+    windows: tuple[Window, ...]
+    groups: int
+    channels: int  # of a group
+    filters: int
+    output: Shape
+
+    def merged_groups(self, lanes: int) -> int:
+        """Groups narrower than a vector are merged, with zeros between them."""
+        return gcd(self.groups, lanes // gcd(lanes, self.channels, self.filters))
+
+    def layout(self, knobs: Knobs, lanes: int) -> Layout:
+        transforms = (Winograd(*map(int, part.split("/"))) for part in knobs["tile"].split(","))
+        merged = self.merged_groups(lanes)
+        return Layout(
+            tuple(map(Axis, self.windows, transforms)),
+            self.groups // merged,
+            self.channels * merged,
+            self.filters * merged,
+            lanes,
+            tile_of(knobs),
+            knobs["units"],
+            bool(knobs["late"]),
+        )
+
+
+@cache
+def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
+    """The best few tilings, then the best one with other blocks; and other micro-kernels."""
+
+    def ranked_for(micro_kernel: MicroKernel) -> list[tuple[float, Knobs]]:
+        return sorted(_choices(problem, micro_kernel, isa, threads), key=lambda choice: choice[0])
+
+    ranked = ranked_for(FLOAT32)
+    best_cycles, best = ranked[0]
+    tilings: dict[tuple[str, int], Knobs] = {}
+    for cycles, knobs in ranked:
+        if cycles < 1.35 * best_cycles:
+            tilings.setdefault((knobs["tile"], knobs["late"]), knobs)
+    layout = problem.layout(best, isa.lanes)
+    others = [
+        {**best, "units": _block_units(problem, layout, _BLOCK_FLOATS * n // 2)} for n in (1, 4)
+    ]
+    chosen = [*list(tilings.values())[:4], *others]
+    chosen = [knobs for position, knobs in enumerate(chosen) if knobs not in chosen[:position]]
+    pixels = problem.output[0] * prod(problem.output[2:])
+    depth = layout.channels * prod(window.taps_a_phase for window in problem.windows)
+    size = Size(pixels, pixels, depth, layout.filters)
+    return with_other_micro_kernels(chosen, lambda micro: ranked_for(micro)[0][1], size, isa)
+
+
+def _transforms(window: Window, outputs: int, largest: int) -> Iterator[str]:
+    yield "1/1"
+    taps = window.taps_a_phase
+    if taps > 1 and (window.stride == 1 or window.dilation == 1):
+        for length in {-(-taps // pieces) for pieces in (1, 2, 3, -(-taps // 6))} - {1}:
+            for size in range(length + 1, largest + 1):
+                if size - length < outputs + 1:
+                    yield f"{size - length + 1}/{length}"
+
+
+def _choices(
+    problem: Problem, micro_kernel: MicroKernel, isa: Isa, threads: int
+) -> Iterator[tuple[float, Knobs]]:
+    rank, taps = len(problem.windows), prod(window.taps for window in problem.windows)
+    raw = problem.channels * problem.filters * problem.groups * taps
+    tiles = micro_kernel.unit.tiles(isa)
+    if problem.filters * problem.merged_groups(isa.lanes) <= isa.lanes:
+        tiles = [Tile(round_up(10, micro_kernel.unit.row_step), 1), *tiles]
+    largest = (_LARGEST_AXIS, 9, 7)[rank - 1] if micro_kernel.error <= 1 else _LARGEST_COARSE_AXIS
+    axes = zip(problem.windows, problem.output[2:], strict=True)
+    for parts in product(*(sorted(_transforms(window, size, largest)) for window, size in axes)):
+        knobs = {"tile": ",".join(parts), "late": 0, "rows": 1, "vectors": 1, "units": 1}
+        base = problem.layout(knobs, isa.lanes)
+        if base.positions > _MOST_POSITIONS[base.transformed_axes - 1]:
+            continue
+        can_defer = parts[-1] != "1/1" and micro_kernel == FLOAT32
+        for deferred, tile in product(range(1 + can_defer), tiles):
+            layout = replace(base, defers_filters=bool(deferred), tile=tile)
+            if base.transformed_axes and layout.weight_words > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
+                continue
+            units = _block_units(problem, layout, round(_BLOCK_FLOATS * micro_kernel.speed))
+            cycles = _cycles(problem, replace(layout, units=units), micro_kernel, threads)
+            core = core_knobs("winograd", micro_kernel, tile)
+            yield cycles, {**knobs, **core, "late": deferred, "units": units}
+
+
+def _grid(problem: Problem, axes: Sequence[Axis]) -> list[int]:
+    """The batch, the tiles on the outer axes, and the units on the last."""
+    sizes = zip(axes, problem.output[2:], strict=True)
+    units = [-(-(size + axis.cropped) // (axis.unit * axis.phases)) for axis, size in sizes]
+    tiles = [count * axis.interleaved for count, axis in zip(units, axes[:-1], strict=False)]
+    return [problem.output[0], *tiles, units[-1]]
+
+
+def _block_units(problem: Problem, layout: Layout, floats: int) -> int:
+    # Each block reads all the weights, so large ones need more tiles to be worth the wait.
+    fewest = floats // (2500 if layout.weight_words > 500_000 or layout.defers_filters else 6000)
+    fitting = floats // (layout.positions * (layout.depth + layout.chunk_columns))
+    tiles = round_up(min(max(fitting, fewest), floats // 600), layout.tile.rows)
+    units = max(1, tiles // layout.last.interleaved)
+    all_units = max(1, prod(_grid(problem, layout.axes)))
+    if all_units > 8 * units or len(layout.axes) == 1:  # The length of a sequence changes.
+        return units
+    return -(-all_units // max(1, round(all_units / units)))
+
+
+def _cycles(problem: Problem, layout: Layout, micro_kernel: MicroKernel, threads: int) -> float:
+    last, grid = layout.last, _grid(problem, layout.axes)
+    units = max(1, prod(grid))
+    tiles, blocks = units * last.interleaved, -(-units // layout.units)
+    groups_of_rows = -(-tiles // (blocks * layout.tile.rows))
+    # Two multipliers of latency four are busy only with eight sums in flight.
+    step = max(tiles / blocks / groups_of_rows * layout.tile.vectors, 8.5) / 2
+    panels = layout.positions * layout.chunks * layout.chunk_vectors // layout.tile.vectors
+    calls = blocks * groups_of_rows * panels * (layout.depth // layout.depth_block)
+    padding = micro_kernel.words(layout.depth) * micro_kernel.per_word / layout.depth
+    multiplying = calls * (step * layout.depth_block * padding / micro_kernel.speed + 35)
+    if layout.defers_filters:
+        multiplying += (
+            blocks * panels * layout.depth * layout.tile.vectors * (0.9 + last.transform.taps / 8)
+        )
+    waiting = layout.weight_words / layout.groups / _STREAMED_FLOATS
+
+    def per_value(axes: Sequence[Axis]) -> float:
+        return sum(0.8 + axis.transform.size / 8 for axis in axes if axis.transform.size > 1)
+
+    runs = units / min(grid[-1], layout.units)
+    staged = runs * layout.outer_positions * (last.span(min(grid[-1], layout.units)) + 12)
+    along_last = tiles * layout.positions * (1 + per_value([last]))
+    inputs = staged * (2 + per_value(layout.outer)) + along_last * len(last.offsets)
+    inputs *= -(-layout.sources // layout.lanes) * (
+        threads if blocks * layout.groups < threads else 1
+    )
+    columns = (units * last.unit * last.phases + 12 * runs) * layout.outer_positions
+    outputs = layout.slots * (along_last * last.phases + columns * (1 + per_value(layout.outer)))
+    return float(max(multiplying, waiting) + 0.25 * min(multiplying, waiting) + inputs + outputs)

@@ -1,0 +1,194 @@
+"""Offers MatMul, Gemm and pointwise Conv, with the element-wise nodes and layout behind them.
+
+- `algorithm`: `packed` or `strassen`. A 2-D convolution in the host's blocks may also be `direct`,
+  and one on plain tensors is `planar`.
+- `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
+- `block`: the most rows that a task takes. For `planar`, the most panels of pixels.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage import rules
+from collage.graph.graph import Node
+from collage.graph.region import Region
+from collage.kernels.codegen.gemm.core import Gemm, Weights
+from collage.kernels.codegen.gemm.packer import Gather, sums_of
+from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.product.direct import PixelRows
+from collage.kernels.codegen.product.packed import Output, PackedRows, schedule_for
+from collage.kernels.codegen.product.planar import PlanarProduct
+from collage.kernels.codegen.product.prologue import Prologue
+from collage.kernels.codegen.product.schemes import MOST_UNEVEN, STORED_WEIGHTS
+from collage.kernels.codegen.product.strassen import StrassenOutput, StrassenRows
+from collage.kernels.families.product_tuning import variants_by_algorithm
+from collage.kernels.families.tuning import direct_gemm, tile_of, upgraded
+from collage.kernels.family import (
+    Call,
+    Family,
+    Knobs,
+    Packed,
+    interleaved,
+    need,
+    only_output,
+    shape_of,
+)
+from collage.kernels.matching.anchor import add_bias, anchor_of
+from collage.kernels.matching.depthwise import DEPTHWISE
+from collage.kernels.matching.destination import destination_of, with_destinations
+from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.product import (
+    add_gemm_terms,
+    data_and_gate,
+    is_pointwise,
+    matrix_of,
+    need_whole_images,
+    prologue_of,
+    sides_of,
+)
+from collage.kernels.matching.translate import Translation, is_elementwise
+from collage.kernels.matching.weights import micro_kernel_for
+from collage.kernels.sizes import ceil_div, padded_stride, round_up
+from collage.plan.machine import Isa
+from collage.plan.target import Target
+
+_OPS = ("MatMul", "Gemm", "Conv")
+
+
+def _matrix_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    data, result, output = node.reads[0], node.outputs[0], only_output(region)
+    need(not before, "it does not start with the product")
+    need(len(shape_of(data)) >= 2 and not data.is_constant, "its input is not a matrix")
+    translation = Translation(result)
+    if node.op == "Gemm":
+        add_gemm_terms(translation, node)
+    after, last, destination, stated = destination_of(output, after, isa.lanes)
+    sink = Output(
+        matrix_of(node).shape[1], epilogue_of(translation, after, result, last), destination
+    )
+    kernel, weights = _packed_gemm(node, None, sink, knobs, isa)
+    inputs = {"input": data, "weights": weights, **translation.operands, **stated}
+    return Call(kernel, inputs, {"output": output})
+
+
+def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    depth, columns = sides_of(node, isa)
+    need(depth and columns, "it cannot be blocked")
+    prologue, inputs = prologue_of(before, node, isa)
+    need(inputs["input"] in region.inputs, "its input is constant")
+    translation, output = Translation(result := node.outputs[0]), only_output(region)
+    add_bias(translation, node)
+    epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
+    if knobs["algorithm"] == "direct":
+        need_whole_images(translation, result)
+        source = PixelRows(prologue, knobs["block"])
+        kernel, widths = direct_gemm(source, depth, columns, epilogue, knobs, isa.lanes)
+        weights = matrix_of(node).in_panels(FLOAT32, depth, widths)
+    else:
+        kernel, weights = _packed_gemm(node, prologue, Output(columns, epilogue), knobs, isa)
+    inputs = {**inputs, "weights": weights, **operands}
+    return Call(kernel, inputs, {"output": output}, blocked | {"input", "gate", "output"})
+
+
+def _packed_gemm(
+    node: Node, prologue: Prologue | None, sink: Output, knobs: Knobs, isa: Isa
+) -> tuple[Gemm, Packed]:
+    matrix, tile, (depth, columns) = matrix_of(node), tile_of(knobs), sides_of(node, isa)
+    parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_has_even_columns) else 1
+    micro_kernel = micro_kernel_for(knobs["micro_kernel"], isa, matrix if parts == 1 else None)
+    block, width = round_up(knobs["block"], parts * tile.rows), tile.vectors * isa.lanes
+    source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue)
+    depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
+    schedule = schedule_for(tile, isa.lanes)
+    if parts == 1:
+        kernel = Gemm(source, Weights(depth, panels, schedule), micro_kernel, tile, sink)
+        return kernel, matrix.in_panels(micro_kernel, depth, [width] * panels)
+
+    def quarters() -> Gather:
+        starts = matrix.columns(range(0, 2 * panels * width, 2 * width))
+        own = sums_of(starts, matrix.columns(range(width)))
+        corners = sums_of(matrix.depths([0, depth]), matrix.columns([0, width]))
+        return Gather(matrix.depths(range(depth)), own, width, corners, np.array(STORED_WEIGHTS))
+
+    weights = Weights(depth, panels, schedule, len(STORED_WEIGHTS))
+    kernel = Gemm(StrassenRows(source), weights, micro_kernel, tile, StrassenOutput(sink))
+    return kernel, matrix.packed(micro_kernel, quarters)
+
+
+def _has_even_columns(weights: NDArray[Any]) -> bool:
+    """Strassen adds columns to each other, so one of far larger weights would spoil another."""
+    norms = np.sqrt(np.einsum("ij,ij->j", weights, weights))
+    return bool(norms.max() <= MOST_UNEVEN * np.median(norms) < np.inf)
+
+
+def _planar_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    need(not before and set(node.attributes.get("strides", [1])) == {1}, "it cannot be blocked")
+    result, output, matrix = node.outputs[0], only_output(region), matrix_of(node)
+    translation = Translation(result)
+    add_bias(translation, node)
+    epilogue = epilogue_of(translation, after, result, output)
+    pixels = shape_of(result)[2:]
+    for shapes, access in zip(translation.shapes, epilogue.operands, strict=True):
+        own = prod(max(shapes, key=sum)[-len(pixels) :])
+        need(own == (prod(pixels) if access.varies else 1), "an operand spans only some pixels")
+    (channels, filters), tile = matrix.shape, tile_of(knobs)
+    core = micro_kernel_for(knobs["micro_kernel"], isa), tile, knobs["block"]
+    kernel = PlanarProduct(len(pixels) + 2, channels, filters, *core, epilogue)
+    rows = round_up(filters, tile.rows)
+    weights = matrix.transposed.in_panels(FLOAT32, rows, [padded_stride(channels)])
+    inputs = {"input": node.reads[0], "weights": weights, **translation.operands}
+    return Call(kernel, inputs, {"output": output})
+
+
+def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if knobs["algorithm"] == "planar":
+        return _planar_call(region, knobs, target.instructions)
+    is_convolution = anchor_of(region, _OPS)[1].op == "Conv"
+    return (_blocked_call if is_convolution else _matrix_call)(region, knobs, target.instructions)
+
+
+def _variants(region: Region, target: Target) -> Sequence[Knobs]:
+    kinds = variants_by_algorithm(anchor_of(region, _OPS)[1], target.instructions)
+    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
+
+
+def _upgrade(knobs: Knobs) -> Knobs:
+    if "span" in knobs or "panels" in knobs:
+        return upgraded(knobs, "direct" if "span" in knobs else "planar")
+    algorithm = "strassen" if knobs.get("strassen") else "packed"
+    return upgraded(knobs, algorithm, knobs.get("storage", FLOAT32.name))
+
+
+def _anchors() -> rules.Rule:
+    normalized = rules.optional("BatchNormalization", DEPTHWISE)
+    activations = ("Relu", "Clip", "HardSwish", "LeakyRelu")
+    activated = rules.either(
+        normalized,
+        *(rules.op(name, normalized) for name in activations),
+        *(rules.op("Mul", normalized, rules.op(name)) for name in ("Sigmoid", "HardSigmoid")),
+    )
+    gated = rules.op("Mul", where=lambda node: data_and_gate(node) is not None)
+    return rules.pattern(
+        rules.either(
+            rules.op("MatMul", rules.anything, rules.constant),
+            rules.op("Gemm", rules.anything, rules.constant),
+            rules.op(
+                "Conv",
+                rules.either(rules.anything, activated, gated),
+                rules.constant,
+                where=is_pointwise,
+            ),
+        ),
+        lambda region: len(region.outputs) == 1,
+    )
+
+
+_RULE = with_destinations(rules.fuse(_anchors(), is_elementwise))
+FAMILY = Family("product", _RULE, _variants, _call, _upgrade)

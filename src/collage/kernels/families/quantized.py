@@ -1,0 +1,187 @@
+"""Offers quantised convolutions and products, with requantisation or a float epilogue.
+
+- `algorithm`: `packed` for a product or a pointwise layer, else `winograd`.
+- `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile. Only 16 bits leave room for
+  Winograd's transforms, so with bytes the `tile` is `1/1,1/1`.
+- `block`, or `tile` and `units`: as for a product or a convolution of floats.
+"""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage.graph.graph import Value
+from collage.graph.region import Region
+from collage.kernels.codegen.conv.axis import Axis
+from collage.kernels.codegen.conv.filters import filter_gather
+from collage.kernels.codegen.conv.layout import Layout
+from collage.kernels.codegen.conv.outputs import Outputs
+from collage.kernels.codegen.conv.tiles import Tiles
+from collage.kernels.codegen.conv.winograd import IntegerWinograd
+from collage.kernels.codegen.gemm.core import Gemm, Weights
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Schedule
+from collage.kernels.codegen.gemm.packer import Gather
+from collage.kernels.codegen.gemm.table import micro_kernels
+from collage.kernels.codegen.product.integer import CodeRows, IntegerOutput
+from collage.kernels.families.tuning import core_knobs, tile_of, upgraded
+from collage.kernels.family import (
+    Call,
+    Constant,
+    Family,
+    Knobs,
+    Operand,
+    need,
+    only_output,
+    shape_of,
+)
+from collage.kernels.matching.quantized import RULE, Layer, epilogue_for, layer_of
+from collage.kernels.matching.weights import micro_kernel_for
+from collage.kernels.matching.windows import windows_of
+from collage.kernels.sizes import ceil_div
+from collage.plan.machine import Isa
+from collage.plan.target import Target
+
+_BLOCK_WORDS = 60_000  # of packed inputs, which should stay in the second-level cache
+_PIECE_WORDS = 4096  # of weights, which stay in the first-level cache while the rows pass
+_CHUNK_COLUMNS = 64  # fill a cache line with codes
+_UNTRANSFORMED = "1/1,1/1"
+
+
+def _fills_vectors(layer: Layer, micro_kernel: MicroKernel, isa: Isa) -> bool:
+    return layer.weights.shape[0] % (micro_kernel.per_word * isa.lanes) == 0
+
+
+def _is_product(layer: Layer) -> bool:
+    attributes = layer.node.attributes
+    is_dense = set(attributes.get("strides", [1])) == {1} and not any(attributes.get("pads", ()))
+    return is_dense and prod(layer.taps) == 1
+
+
+def _product_call(region: Region, layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa) -> Call:
+    need(_is_product(layer), "it is not pointwise")
+    rank, zero, matrix = len(shape_of(layer.data)), layer.input_zero, layer.weights
+    need(rank >= 2 and not layer.data.is_constant, "its input is not a matrix")
+    (depth, columns), tile = matrix.shape, tile_of(knobs)
+    epilogue, operands = epilogue_for(region, layer)
+    width = tile.vectors * isa.lanes
+    panels, schedule = ceil_div(columns, width), Schedule(_PIECE_WORDS // width, width)
+    weights = Weights(
+        depth // micro.per_word, panels, schedule, chunk=ceil_div(_CHUNK_COLUMNS, width)
+    )
+    kernel = Gemm(
+        CodeRows(rank, knobs["block"]), weights, micro, tile, IntegerOutput(columns, epilogue)
+    )
+
+    def by_vectors(numbers: NDArray[Any]) -> NDArray[Any]:
+        return np.pad(numbers.ravel(), (0, -columns % isa.lanes))
+
+    inputs: dict[str, Operand] = {
+        "input": layer.data,
+        "weights": matrix.in_panels(micro, depth, [width] * panels),
+        "zero": zero if isinstance(zero, Value) else Constant(lambda: np.array([zero]), "int32"),
+        "bias": Constant(lambda: by_vectors(layer.bias), "int32"),
+        "totals": Constant(lambda: by_vectors(matrix.array().sum(axis=0)), "int32"),
+        **operands,
+    }
+    images = [name for name, operand in inputs.items() if isinstance(operand, Value)]
+    channels_last = frozenset([*images, "output"] if layer.taps else ())
+    return Call(kernel, inputs, {"output": only_output(region)}, channels_last=channels_last)
+
+
+def _layout(layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa) -> Layout:
+    channels, filters = layer.weights.shape
+    need(filters % isa.lanes == 0, "its channels do not fill vectors")
+    need(layer.residual is None, "only a pointwise layer takes a residual")
+    need(micro.per_word == 2 or knobs["tile"] == _UNTRANSFORMED, "its transforms need 16 bits")
+    transforms = (IntegerWinograd(*map(int, part.split("/"))) for part in knobs["tile"].split(","))
+    axes = tuple(map(Axis, windows_of(layer.node, layer.taps), transforms))
+    words = channels // micro.per_word
+    return Layout(axes, 1, words, filters, isa.lanes, tile_of(knobs), knobs["units"])
+
+
+def _winograd_call(
+    region: Region, layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa
+) -> Call:
+    layout, zero, scales = _layout(layer, micro, knobs, isa), layer.input_zero, layer.scales
+    assert isinstance(zero, int) and scales is not None
+
+    def gather() -> Gather:
+        own = filter_gather(layout, *layer.weights.shape, micro.per_word)
+        return replace(own, mix=own.mix * 2**layout.transformed_axes)
+
+    def bias() -> NDArray[Any]:
+        """The model's, less what the input's zero point adds to each filter's sum."""
+        tall, wide = np.ix_(*(axis.read_taps for axis in layout.axes))
+        totals = layer.weights.array()[..., tall, wide].sum(axis=(0, 2, 3))
+        return np.asarray(layer.bias - (zero + micro.shift(str(layer.data.dtype))) * totals)
+
+    source, sink = Tiles(layout, "channels_last", zero=zero), Outputs(zero=layer.output_zero)
+    inputs: dict[str, Operand] = {
+        "input": layer.data,
+        "weights": layer.weights.packed(micro, gather),
+        "bias": Constant(bias, "int32"),
+        "scales": Constant(lambda: scales),
+    }
+    return Call(
+        Gemm(source, layout.weights, micro, layout.tile, sink),
+        inputs,
+        {"output": only_output(region)},
+        channels_last=frozenset({"input", "output"}),
+    )
+
+
+def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    layer, isa = layer_of(region), target.instructions
+    micro = micro_kernel_for(knobs["micro_kernel"], isa, layer.weights, str(layer.data.dtype))
+    need(_fills_vectors(layer, micro, isa), "its channels do not fill vectors")
+    call = _product_call if knobs["algorithm"] == "packed" else _winograd_call
+    return call(region, layer, micro, knobs, isa)
+
+
+def _product_variants(layer: Layer, micro: MicroKernel, isa: Isa) -> list[Knobs]:
+    tile = micro.unit.tiles(isa)[0]
+    words = layer.weights.shape[0] // micro.per_word
+    tiles = min(max(_BLOCK_WORDS // words // tile.rows, 8), 32)
+    knobs = core_knobs("packed", micro, tile)
+    return [{**knobs, "block": tiles // part * tile.rows} for part in (1, 2)]
+
+
+def _winograd_variants(
+    layer: Layer, micros: list[MicroKernel], pixels: int, isa: Isa
+) -> list[Knobs]:
+    lengths = [w.taps_a_phase if w.stride == 1 else 1 for w in windows_of(layer.node, layer.taps)]
+    tiling = ",".join("1/1" if taps == 1 else "2/2" if taps % 3 else "2/3" for taps in lengths)
+    if not isa.has_dot and tiling != _UNTRANSFORMED:  # Then Winograd saves more than bytes do.
+        micros = micros[::-1]
+
+    def variant(micro: MicroKernel, room: int) -> Knobs:
+        knobs = {**core_knobs("winograd", micro, micro.unit.tiles(isa)[0]), "units": 1}
+        knobs["tile"] = tiling if micro.per_word == 2 else _UNTRANSFORMED
+        layout = _layout(layer, micro, knobs, isa)
+        tiles = min(max(room // (layout.positions * layout.depth), 25), 125, pixels)
+        return knobs | {"units": max(1, tiles // layout.last.interleaved)}
+
+    found = [variant(micro, _BLOCK_WORDS // part) for part in (1, 3) for micro in micros][:3]
+    return [knobs for position, knobs in enumerate(found) if knobs not in found[:position]]
+
+
+def _variants(region: Region, target: Target) -> list[Knobs]:
+    layer, isa = layer_of(region), target.instructions
+    rows = micro_kernels(isa, str(layer.data.dtype)).values()
+    micros = [row for row in rows if _fills_vectors(layer, row, isa) and layer.weights.fits(row)]
+    need(micros, "its channels do not fill vectors")
+    if _is_product(layer):
+        return _product_variants(layer, micros[0], isa)
+    return _winograd_variants(layer, micros, prod(shape_of(only_output(region))[2:]), isa)
+
+
+def _upgrade(knobs: Knobs) -> Knobs:
+    algorithm = "packed" if "block" in knobs else "winograd"
+    return upgraded(knobs, algorithm, "uint8" if knobs.get("bytes") else "int16")
+
+
+FAMILY = Family("quantized", RULE, _variants, _call, _upgrade)

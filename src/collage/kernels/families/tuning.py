@@ -1,0 +1,85 @@
+"""What the families that multiply share: their knobs for the core, and the direct algorithm."""
+
+from collections.abc import Callable, Sequence
+
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
+from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.product.direct import DirectOutput
+from collage.kernels.family import Knobs, need
+from collage.kernels.matching.weights import Matrix, is_exact
+from collage.kernels.sizes import ceil_div, round_up
+from collage.plan.machine import Isa
+
+_DIRECT_FLOATS = 40_000  # of a block's input, which should stay in the second-level cache
+
+
+def core_knobs(algorithm: str, micro_kernel: MicroKernel, tile: Tile) -> Knobs:
+    names = {"algorithm": algorithm, "micro_kernel": micro_kernel.name}
+    return {**names, "rows": tile.rows, "vectors": tile.vectors}
+
+
+def tile_of(knobs: Knobs) -> Tile:
+    return Tile(knobs["rows"], knobs["vectors"])
+
+
+def with_other_micro_kernels(
+    variants: Sequence[Knobs],
+    variant: Callable[[MicroKernel], Knobs],
+    size: Size,
+    isa: Isa,
+    weights: Matrix | None = None,
+) -> list[Knobs]:
+    """A layer's float32 variants, and one for each other row of the table that is worth a try.
+
+    Of the rows that are exact only for some weights, the first that fits is enough.
+    """
+    variants, has_exact = list(variants), False
+    for micro_kernel in micro_kernels(isa).values():
+        rank = micro_kernel.rank(size) if micro_kernel.rank else None
+        if rank is None or (has_exact and micro_kernel.holds):
+            continue
+        if is_exact(micro_kernel, weights):
+            variants.insert(rank, variant(micro_kernel))
+            has_exact |= micro_kernel.holds is not None
+    return variants
+
+
+def direct_knobs(depth: int, columns: int, pixels: int, isa: Isa) -> Knobs:
+    """For runs of this many pixels."""
+    all_vectors = columns // isa.lanes
+
+    def cycles(tile: Tile) -> float:
+        loads = (tile.rows + 2) * ceil_div(all_vectors, tile.vectors) + all_vectors
+        return ceil_div(pixels, tile.rows) * (tile.rows * all_vectors + loads / 4)
+
+    tiles = [Tile(rows, vectors) for vectors in range(1, 5) for rows in range(4, 15)]
+    tile = min((t for t in tiles if (t.rows + 1) * t.vectors < isa.registers), key=cycles)
+    block = min(max(_DIRECT_FLOATS // depth, 48), 256)
+    return {**core_knobs("direct", FLOAT32, tile), "block": round_up(block, tile.rows)}
+
+
+def direct_gemm(
+    source: Source, depth: int, columns: int, epilogue: Epilogue, knobs: Knobs, lanes: int
+) -> tuple[Gemm, list[int]]:
+    """The kernel, and the widths of its panels. They differ, so that no column is spare."""
+    need(knobs["micro_kernel"] == FLOAT32.name, "the direct algorithm multiplies floats in place")
+    panels = ceil_div(columns // lanes, knobs["vectors"])
+    vectors = ceil_div(columns // lanes, panels)
+    narrow = panels * vectors - columns // lanes
+    weights, tile = Weights(depth, panels, narrow=narrow), Tile(knobs["rows"], vectors)
+    widths = [vectors * lanes] * (panels - narrow) + [(vectors - 1) * lanes] * narrow
+    return Gemm(source, weights, FLOAT32, tile, DirectOutput(columns, epilogue)), widths
+
+
+def upgraded(knobs: Knobs, algorithm: str, micro_kernel: str = FLOAT32.name) -> Knobs:
+    """Format 1's first plans implied the algorithm and the micro-kernel by which knobs they had."""
+    if "algorithm" in knobs:
+        return knobs
+    names = {"span": "block", "panels": "block"}
+    kept = {
+        names.get(k, k): v for k, v in knobs.items() if k not in ("strassen", "storage", "bytes")
+    }
+    return {**kept, "algorithm": algorithm, "micro_kernel": micro_kernel}

@@ -1,1 +1,0 @@
-"""Convolutions and products on 8-bit integers."""

@@ -1,0 +1,1 @@
+"""From a region's nodes to descriptions and their operands. Nothing here emits code."""

@@ -1,0 +1,20 @@
+"""The host's blocked layout, and which tensors can be in it.
+
+The host pads the last block of channels. Kernels compute the spare channels like any other, from
+weights of zero, and store zeros there so that they cannot spoil the next layer.
+"""
+
+from collage.graph.graph import Value
+from collage.kernels.family import shape_of
+from collage.kernels.sizes import round_up
+from collage.plan.machine import Isa
+
+
+def blocked_channels(value: Value, isa: Isa) -> int:
+    """A tensor's channels in the blocked layout, spare ones included. 0 if it cannot be in it."""
+    if len(shape := shape_of(value)) != 4 or isa.block != isa.lanes:
+        return 0
+    # Padding would hide another number of channels, and the host reorders only multiples of four.
+    channels, is_proven = shape[1], (value.dims or ())[1:2] == shape[1:2]
+    can_pad = is_proven and channels > isa.block and channels % 4 == 0
+    return round_up(channels, isa.block) if can_pad or channels % isa.block == 0 else 0
