@@ -8,15 +8,12 @@ from pathlib import Path
 
 from collage.backends.backend import Backends
 from collage.bundle.ownership import foreign_files
+from collage.bundle.source import SOURCE, write_source
 from collage.errors import InputError
 from collage.files import check_parent, check_writable, if_killed, sha256
-from collage.graph.extract import whole_model
 from collage.graph.graph import Graph
-from collage.graph.weights import save_with_weights
 from collage.plan.plan import Plan
 from collage.runtime.manifest import Manifest, Step, installed_version
-
-SOURCE = "source.onnx"
 
 
 def finish(
@@ -24,8 +21,7 @@ def finish(
 ) -> None:
     """Add the plan, the model for plain ONNX Runtime and the manifest to written steps."""
     compiled = [step for step in steps if step.loader or step.library]
-    if compiled:
-        save_with_weights(whole_model(graph), graph.folder, folder / SOURCE)
+    source_needs = write_source(graph, steps, folder) if compiled else []
     files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
     distributions = sorted({backends[step.backend].distribution for step in compiled})
     frozen = None
@@ -48,6 +44,7 @@ def finish(
         versions={name: installed_version(name) or "" for name in distributions},
         frozen=frozen or None,
         files=files,
+        source_needs=source_needs,
     ).write(folder)
 
 

@@ -60,10 +60,16 @@ class Manifest:
     versions: Mapping[str, str] = field(default_factory=dict)  # by distribution
     frozen: list[dict[str, list[int]]] | None = None  # the sets of input shapes that are served
     files: Mapping[str, str] = field(default_factory=dict)  # SHA-256 by name
+    source_needs: list[str] = field(default_factory=list)  # the steps' weights that it shares
 
     @property
     def custom_ops(self) -> list[str]:
         return sorted({name for step in self.steps for name in step.custom_ops})
+
+    @property
+    def source_files(self) -> list[str]:
+        """All that the model for plain ONNX Runtime loads, but for its own data file."""
+        return [self.source, *self.source_needs, *self.custom_ops]
 
     def write(self, folder: Path) -> None:
         document = {"collage_bundle": FORMAT, **asdict(self)}
@@ -143,7 +149,7 @@ def _validated(document: dict[str, Any], version: int) -> Manifest:
     expected = _checksum(document)
     checksum = document.pop("checksum", expected)
     manifest: Manifest = decoded(Manifest, document, "manifest")
-    used = {manifest.source, *(name for step in manifest.steps for name in step.files)}
+    used = {*manifest.source_files, *(name for step in manifest.steps for name in step.files)}
     for holds, problem in [
         (version == FORMAT, f"there is no format {version}"),
         (checksum == expected, "its checksum does not match"),

@@ -91,10 +91,10 @@ class Session:
             return partial(self._source.run, self._names)
 
     def _open_source(self, options: Any) -> ort.HostSession:
-        source, custom_ops = self._manifest.source, self._manifest.custom_ops
-        with self._snapshots.of([source, *custom_ops]) as copy, _loading(self._snapshots.folder):
-            libraries = [self._snapshots.library(copy, name) for name in custom_ops]
-            return ort.open_session(copy / source, options, libraries)
+        manifest, snapshots = self._manifest, self._snapshots
+        with snapshots.of(manifest.source_files) as copy, _loading(snapshots.folder):
+            libraries = [snapshots.library(copy, name) for name in manifest.custom_ops]
+            return ort.open_session(copy / manifest.source, options, libraries)
 
 
 def load(bundle: StrPath, *, threads: int | None = None, strict: bool = False) -> Session:
@@ -121,7 +121,7 @@ def load(bundle: StrPath, *, threads: int | None = None, strict: bool = False) -
         steps = None
     if steps is not None:
         try:  # Hashing is slow, and is done anyway before the model is first used.
-            snapshots.keep([manifest.source, *manifest.custom_ops], hashed=strict)
+            snapshots.keep(manifest.source_files, hashed=strict)
         except InputError as error:
             if strict:
                 raise

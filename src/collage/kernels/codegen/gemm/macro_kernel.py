@@ -237,11 +237,13 @@ class MacroKernel:
         words, line = ceil(steps * panels.vectors * b.lanes * stored), panels.start.line
         lines = ceil_div(words, line * schedule.fetching_tiles)
         share = b.let(least(lines * line, divide_up(words, groups)))
-        ahead = piece.following.at(group * piece.iterations * share)
+        done = b.variable(group * piece.iterations * share)  # LLVM would multiply it out each time.
 
         def prefetch(iteration: Expr) -> None:
+            ahead = piece.following + done.get()
             for offset in range(0, lines * line, line):
-                (ahead + iteration * share + offset).prefetch(cache_level=schedule.cache_level)
+                (ahead + offset).prefetch(cache_level=schedule.cache_level)
+            done.set(done.get() + share)
 
         return prefetch
 

@@ -64,6 +64,8 @@ class PlanarProduct:
         with b.loop(*share.chunks) as tile:
             first = b.let(tile * height)
             weights = b.tensor("weights").at(first * stride)
+            with b.loop(height * stride // LINE) as line:  # the next tile's
+                (weights + height * stride + line * LINE).prefetch(cache_level=2)
             rows = Rows(
                 lambda _: weights,
                 height,
