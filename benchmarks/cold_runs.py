@@ -19,8 +19,8 @@ import numpy as np
 
 from benchmarks.measure import HOST, command, race_of
 from benchmarks.menagerie import Entry, build
-from collage.cost.workers import Workers
 from collage.plan.machine import this_isa, usable_cores
+from collage.workers.local import Workers
 
 MODELS = ("resnet50", "mobilenetv2", "minilm", "minilm_int8")
 RUNS = ("quiet 1", "busy 1", "quiet 2", "busy 2", "quiet 3")

@@ -19,9 +19,9 @@ from benchmarks.agreement import MEASURES, PEAK, host_noise
 from benchmarks.menagerie import Entry
 from benchmarks.peers import PEERS
 from collage.cost.timing import paired_ratio, race
-from collage.cost.workers import JobFailed, Workers
 from collage.plan.plan import read_plan
 from collage.runtime.ort import Feeds
+from collage.workers.local import JobFailed, Workers
 
 HOST, COLLAGE, GREEDY, NO_KERNELS = "ONNX Runtime", "Collage", "Greedy", "No kernels"
 BACKENDS = ("tvm", "dnnl", "openvino", "mnn", "ort")

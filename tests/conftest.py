@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import collage  # noqa: F401  (turns the engines' telemetry off before a test imports them)
-from collage.cost.workers import Workers
+from collage.workers.local import Workers
 from tests import strict, tools
 
 settings.register_profile(
@@ -62,6 +62,6 @@ def lasting_workers(tmp_path_factory):
     workers = Workers(tmp_path_factory.mktemp("workers"), 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(workers, "close", lambda: None)
-        patch.setattr("collage.cost.lab.Workers", lambda folder, count: workers)
+        patch.setattr("collage.cost.runner.Workers", lambda folder, count: workers)
         yield
     workers.close()

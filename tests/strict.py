@@ -11,11 +11,12 @@ from functools import wraps
 
 import pytest
 
-from collage.confirm.judge import BUNDLE, Judge
+from collage.confirm.comparison import BUNDLE
+from collage.confirm.judge import Judge
 from collage.confirm.regions import RegionCheck
-from collage.cost.lab import Lab
 from collage.cost.measured import MeasuredEstimator
-from collage.pipeline.api import Result
+from collage.cost.runner import Runner
+from collage.pipeline.result import Result
 from collage.plan.cost import Invalid
 
 # No `except Exception` catches it.
@@ -64,7 +65,7 @@ def watch(patch):
 
         return install
 
-    @instead_of(Lab, "compile")
+    @instead_of(Runner, "compile")
     def _(original, *given, **named):
         toolchain, failures = original(*given, **named)
         for candidate, reason in failures.items():
@@ -81,8 +82,8 @@ def watch(patch):
     @instead_of(RegionCheck, "__call__")
     def _(original, *given, **named):
         wrong = original(*given, **named)
-        for candidate, reason in wrong.items():
-            report(candidate, reason)
+        for candidate, problem in wrong.items():
+            report(candidate, problem.reason)
         return wrong
 
     @instead_of(Judge, "enter")
@@ -90,12 +91,12 @@ def watch(patch):
         problem = original(judge, contender, *given, **named)
         # The others are rivals: whole engines, on models that their backends may not offer to take.
         if problem and contender.name.startswith(("plan", BUNDLE)):
-            report(contender.name, problem)
+            report(contender.name, problem.reason)
         return problem
 
     @instead_of(Result, "__init__")
     def _(original, result, *given, **named):
         original(result, *given, **named)
-        for note in result.notes:
-            if "was dropped" in note:  # It may also have failed to build, or in the race.
-                report("the result", note)
+        for mix in result.comparison.mixes if result.comparison else ():
+            if mix.problem:  # It may also have failed to build, or in the race.
+                report("the result", f"{mix.name.capitalize()} was dropped: {mix.problem}")

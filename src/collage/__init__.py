@@ -11,7 +11,8 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 from collage.errors import CollageError, InputError
 
 if TYPE_CHECKING:
-    from collage.pipeline.api import Result, build, optimize, partition, rewrite
+    from collage.pipeline.api import build, optimize, partition, rewrite
+    from collage.pipeline.result import Result
     from collage.plan.plan import Plan
     from collage.runtime.session import Session, load
 

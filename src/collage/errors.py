@@ -16,11 +16,12 @@ class DeviceError(CollageError):
     """A device is missing, or does not take a region."""
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to a misspelt word."""
+def suggestion(word: str, choices: Iterable[str], fallback: str | None = None) -> str:
+    """A sentence that names the choice nearest to a misspelt word, or else the `fallback`."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    if nearest := get_close_matches(word.casefold(), by_folded, n=1):
-        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    nearest = [by_folded[near] for near in get_close_matches(word.casefold(), by_folded, n=1)]
+    if likeliest := next(iter(nearest), fallback):
+        return f"Did you mean {likeliest!r}?"
     listed = sorted(by_folded.values())
     return f"Choose from: {', '.join(listed[:12])}{', ...' if len(listed) > 12 else '.'}"
 

@@ -1,10 +1,8 @@
 import onnx
 import pytest
 
-import collage
 from collage.plan.machine import this_isa
 from tests.bundles import built, saved
-from tests.nets import Net, noise
 
 
 @pytest.mark.skipif(not this_isa().block, reason="the host has no blocked layout here")
@@ -17,13 +15,3 @@ def test_the_host_goes_on_fusing_behind_a_blocked_kernel(tmp_path):
     kernel, conv = nodes[1:3]
     assert conv.input[0] == conv.input[3] == kernel.output[0]
     assert onnx.helper.get_node_attr_value(conv, "activation") == b"Relu"
-
-
-def test_layers_that_share_weights_store_them_once(tmp_path):
-    net, weights = Net(), noise(192, 192)  # which fill the panels of any tile
-    y = net.input("x", noise(4, 192))
-    for layer in (weights, weights, weights.T, weights):
-        y = net.MatMul(y, layer)
-    options = {"strategy": "greedy", "estimator": "mock", "backends": "tvm,ort", "budget": 1}
-    collage.optimize(net.model(y), inputs=net.feeds, **options).save(tmp_path / "bundle")
-    assert (tmp_path / "bundle/model.onnx.kernels").stat().st_size == 2 * weights.nbytes

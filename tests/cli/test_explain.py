@@ -10,7 +10,7 @@ import pytest
 
 import collage
 from collage.cli.main import main
-from collage.confirm.judge import Entry
+from collage.confirm.comparison import Entry
 from collage.cost.timing import Ratio
 from tests.bundles import saved
 from tests.report.plans import RACE, against_host, as_released, layers, plan_for, raced, unpriced

@@ -7,10 +7,11 @@ import pytest
 from collage.cli.main import main
 from collage.confirm import judge
 from collage.confirm.decide import wins
-from collage.confirm.judge import Judge
 from collage.confirm.race import TWIN, Times, combined, heats_of, run_race
-from collage.cost import crowding, timing
-from collage.cost.lab import Lab
+from collage.confirm.racing import Racing
+from collage.cost import timing
+from collage.cost.runner import Runner
+from collage.workers import crowding
 from tests.nets import Net, noise
 
 
@@ -83,10 +84,10 @@ def optimize(tmp_path, monkeypatch, capsys):
 def test_a_crowded_race_warns_and_is_not_remembered(optimize, monkeypatch):
     paces = [0.4, 1.2]
 
-    def race(judge, seconds, decides):
+    def race(racing, seconds, decides):
         return Times({"ort": [1.0] * 7, TWIN: [1.0] * 7, "plan 1": [paces.pop(0)] * 7}, 0.5)
 
-    monkeypatch.setattr(Judge, "race", race)
+    monkeypatch.setattr(Racing, "run", race)
     for winner in ("openvino", "ort"):
         printed = optimize()
         assert "the machine was busy" in printed and f"Share of time: {winner} 100%" in printed
@@ -117,7 +118,7 @@ def test_a_large_models_contenders_race_in_heats(optimize, monkeypatch):
     heats = []
     monkeypatch.setattr(judge, "heats_of", pairs)
     monkeypatch.setattr(judge, "combined", lambda raced: heats.extend(raced) or combined(raced))
-    monkeypatch.setattr(Lab, "seconds_left", -3600)  # Such a model overruns its budget.
+    monkeypatch.setattr(Runner, "seconds_left", -3600)  # Such a model overruns its budget.
     optimize()
     raced = [set(heat.rounds) - {TWIN} for heat in heats]
     assert raced == [{"ort", "openvino"}, {"ort", "plan 1"}]

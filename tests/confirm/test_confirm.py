@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import collage
-from collage.confirm.judge import Judge
 from collage.confirm.race import TWIN, Times
+from collage.confirm.racing import Racing
 from tests.nets import Net, noise
 
 
@@ -26,11 +26,11 @@ def test_only_a_clear_win_is_remembered(monkeypatch, tmp_path):
     model = net.model(net.Sin(net.input("x", noise(4, 512))))
     races = []
 
-    def race(judge, seconds, decides):
+    def race(racing, seconds, decides):
         races.append({"ort": [1.0] * 7, TWIN: [1.0] * 7, "plan 1": [0.5 if races else 2.0] * 7})
         return Times(races[-1])
 
-    monkeypatch.setattr(Judge, "race", race)
+    monkeypatch.setattr(Racing, "run", race)
     options = {"inputs": net.feeds, "backends": "tvm", "cache": tmp_path, "strategy": "greedy"}
     lost, won, again = (collage.optimize(model, estimator="mock", **options) for _ in range(3))
     assert [result.comparison.speedup.value for result in (lost, won, again)] == [0.5, 2, 2]
@@ -41,10 +41,10 @@ def test_only_a_clear_win_is_remembered(monkeypatch, tmp_path):
 def raced_at(paces, monkeypatch):
     """Those that race take these seconds, and the others 1."""
 
-    def race(judge, seconds, among=(), decides=False):
-        return Times({name: [paces.get(name, 1.0)] * 7 for name in (TWIN, *judge._racing)})
+    def race(racing, seconds, among=(), decides=False):
+        return Times({name: [paces.get(name, 1.0)] * 7 for name in (TWIN, *racing._judge.admitted)})
 
-    monkeypatch.setattr(Judge, "race", race)
+    monkeypatch.setattr(Racing, "run", race)
 
 
 def optimized(backend, mock_cost, folder):

@@ -40,14 +40,14 @@ def test_a_handicap_must_be_made_up_for():
 
 
 def settled(first, legs, budget):
-    lab, legs = SimpleNamespace(seconds_left=budget), iter(legs)
+    runner, legs = SimpleNamespace(seconds_left=budget), iter(legs)
 
     def race(seconds, among=(), decides=False):
-        lab.seconds_left -= seconds
+        runner.seconds_left -= seconds
         return next(legs)
 
-    judge = SimpleNamespace(race=race, problem_of=lambda _: None, rival=lambda _: "ort")
-    return settle(judge, lab, first, {"mix": 1.0})
+    judge, racing = SimpleNamespace(problems={}), SimpleNamespace(run=race, rival=lambda _: "ort")
+    return settle(judge, racing, runner, first, {"mix": 1.0})
 
 
 NOISY = [0.8, 1.3] * 5 + [1.05]

@@ -27,7 +27,7 @@ def relu_in(text, name="a"):
 
 def ask(cache, candidate, cost, context=""):
     """The answer in a new run whose own estimator says `cost`, and the hits."""
-    estimator = CachedEstimator(tiny.Priced(lambda _: cost), cache, lambda _: context)
+    estimator = CachedEstimator(tiny.Priced(lambda _: cost), cache, lambda *_: context)
     return dict(estimator.estimate([candidate]))[candidate], estimator.hits
 
 
@@ -52,7 +52,7 @@ def test_what_is_remembered_and_for_which_models(cache, cost, kept, shared, hits
 
 def test_what_a_budget_did_not_reach_waits_for_another_budget(cache):
     def ask_within(budget, cost):
-        estimator = CachedEstimator(tiny.Priced(lambda _: cost), cache, str, budget)
+        estimator = CachedEstimator(tiny.Priced(lambda _: cost), cache, lambda *_: "", budget)
         return dict(estimator.estimate([candidate]))[candidate]
 
     candidate, late = relu_in("a=Relu(x)"), Unknown("out of budget")
@@ -62,7 +62,7 @@ def test_what_a_budget_did_not_reach_waits_for_another_budget(cache):
 
 def test_a_busy_machines_price_is_not_remembered(cache):
     candidate, inner = relu_in("a=Relu(x)"), tiny.Priced(lambda _: Seconds(9))
-    list(CachedEstimator(inner, cache, lambda _: "", None, lambda: True).estimate([candidate]))
+    list(CachedEstimator(inner, cache, lambda *_: "", None, lambda: True).estimate([candidate]))
     assert ask(cache, candidate, Seconds(1)) == (Seconds(1), 0)
 
 
@@ -74,7 +74,7 @@ def test_another_models_time_does_not_clear_a_failure(cache):
 
 def test_what_this_run_measured_is_no_hit(cache):
     inner = tiny.Priced(lambda _: Seconds(1))
-    estimator = CachedEstimator(inner, cache, lambda _: "")
+    estimator = CachedEstimator(inner, cache, lambda *_: "")
     for name in "ab":
         assert len(list(estimator.estimate([relu_in(tiny.CHAIN, name)]))) == 1
     assert (len(inner.asked), estimator.hits) == (1, 0)

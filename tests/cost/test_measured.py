@@ -5,11 +5,12 @@ import pytest
 
 from collage.backends.registry import with_backends
 from collage.cost import Candidate, Invalid, Seconds, Unknown
-from collage.cost.lab import open_lab
-from collage.cost.measured import MeasuredEstimator, _next_trial
+from collage.cost.measured import MeasuredEstimator
 from collage.cost.playoff import finalists
 from collage.cost.profile import _optimized, _Profiled
+from collage.cost.runner import open_runner
 from collage.cost.timing import Ratio
+from collage.cost.trials import _next_trial
 from collage.graph.region import Region
 from collage.plan.target import Target
 from tests.nets import Net, graph_of, noise
@@ -30,8 +31,8 @@ def on_tvm(graph, index, variant=()):
 @contextmanager
 def estimator_for(graph, feeds, budget):
     target, deadline = with_backends(Target(threads=1), ["tvm"]), time.monotonic() + budget
-    with open_lab(target, graph.folder, graph.folder, None, deadline) as lab:
-        yield MeasuredEstimator(graph, [feeds], lab)
+    with open_runner(target, graph.folder, graph.folder, None, deadline) as runner:
+        yield MeasuredEstimator(graph, [feeds], runner)
 
 
 def test_a_repeated_layer_tries_its_variants_in_one_trial(tmp_path):
@@ -52,10 +53,10 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
         return [(c, Seconds(9.0 if c in slow else 0.5)) for each, _ in entries for c in each]
 
     with estimator_for(graph, feeds, budget=600) as estimator:
-        estimator._lab.backends.update(slow=None, fast=None)
-        estimator._host_seconds = [1.0, 0.1]
+        estimator._runner.backends.update(slow=None, fast=None)
+        estimator._trials.host_seconds = [1.0, 0.1]
         monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant).get("rank", 0))
-        monkeypatch.setattr(estimator, "_trial", trial)
+        monkeypatch.setattr(estimator._trials, "_trial", trial)
         costs = dict(estimator.estimate([*slow, *fast]))
     assert [costs[candidate] for candidate in fast] == [Seconds(0.5)] * 2
 
@@ -81,9 +82,9 @@ def test_an_engines_gain_must_show_twice(ratios, price, tmp_path, monkeypatch):
     graph, feeds = chain_of(["Sin"], tmp_path)
     found = [Ratio(ratio, ratio, ratio) for ratio in ratios]
     with estimator_for(graph, feeds, budget=600) as estimator:
-        estimator._host_seconds = [1.0]
-        monkeypatch.setattr(estimator, "_timed", lambda job: found.pop(0))
-        cost = estimator._time_engine(Candidate(Region.whole(graph), "engine"))
+        estimator._trials.host_seconds = [1.0]
+        monkeypatch.setattr(estimator._trials, "_timed", lambda job: found.pop(0))
+        cost = estimator._trials.engine(Candidate(Region.whole(graph), "engine"), to_beat=1.0)
     assert cost.value == price and not found
 
 
@@ -92,9 +93,9 @@ def test_a_kernel_that_fails_in_a_trial_spoils_no_other(tmp_path):
     graph, feeds = chain_of(["Sin", "Cos", "Sin"], tmp_path)
     candidates = [on_tvm(graph, index) for index in range(3)]
     with estimator_for(graph, feeds, budget=600) as estimator:
-        backend = estimator._lab.backends["tvm"]
-        symbol = backend.symbol(backend.call(candidates[1]).kernel)
-        estimator._lab.cache.put("object", symbol, "spoilt", b"not an object file")
+        backend = estimator._runner.backends["tvm"]
+        symbol = backend.symbol(backend.call(candidates[1]).code)
+        estimator._runner.cache.put("object", symbol, "spoilt", b"not an object file")
         costs = dict(estimator.estimate(candidates))
     assert [type(costs[candidate]) for candidate in candidates] == [Seconds, Invalid, Seconds]
     assert costs[candidates[0]] == costs[candidates[2]]
@@ -108,7 +109,7 @@ def test_code_for_new_shapes_is_charged_where_sizes_are_open(dims, is_charged, t
     y = net.Sin(net.input("x", noise(64, 512), dims))
     graph = graph_of(net.model(y), net.feeds, tmp_path)
     with estimator_for(graph, net.feeds, budget=600) as estimator:
-        estimator._lab.backends["tvm"].new_shape_seconds = 1000.0
+        estimator._runner.backends["tvm"].new_shape_seconds = 1000.0
         (cost,) = dict(estimator.estimate([on_tvm(graph, 0)])).values()
     assert (cost.value > 1000) == is_charged
 

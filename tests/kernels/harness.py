@@ -120,7 +120,7 @@ def runnable_isas():
     return [n for n, isa in ISAS.items() if isa.architecture and can_run(isa) and n != "amx"]
 
 
-def reference(model, feeds):
+def reference(model, feeds, output=0):
     """ONNX's NumPy evaluator, in float64."""
 
     def widened(array):
@@ -132,7 +132,9 @@ def reference(model, feeds):
         array = widened(onnx.numpy_helper.to_array(tensor))
         tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
     with np.errstate(all="ignore"):
-        result = ReferenceEvaluator(wide).run(None, {k: widened(v) for k, v in feeds.items()})[0]
+        result = ReferenceEvaluator(wide).run(None, {k: widened(v) for k, v in feeds.items()})[
+            output
+        ]
         return np.asarray(result).astype(np.float32)
 
 

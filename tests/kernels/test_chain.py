@@ -135,3 +135,22 @@ def test_declines_shapes_that_do_not_broadcast():
     model = net.model(net.Add(net.input("x", noise(4), [None]), net.input("y", noise(4), [None])))
     with kernel(model, net.feeds, "chain") as run, pytest.raises(Exception, match="declined"):
         run({"x": noise(400), "y": noise(3)})
+
+
+def test_a_residual_sum_is_stored_beside_its_normalisation():
+    net = Net()
+    x, r = (net.input(n, noise(2, 9, 45, seed=ord(n)), [None, None, 45]) for n in "xr")
+    total = net.Add(x, r)
+    model = net.model(total, net.LayerNormalization(total, noise(45), noise(45, seed=1)))
+    shapes = [((3, 700), (1, 700)), ((2, 0), (2, 0))]
+    later = [{"x": noise(*own, 45), "r": noise(*other, 45)} for own, other in shapes]
+    with kernel(model, net.feeds, "chain") as run:
+        assert_agrees(run, [(f, on_host(model, f)) for f in (net.feeds, *later)], TOLERANCE)
+
+
+def test_declines_a_sum_that_is_smaller_than_its_normalisation():
+    net = Net()
+    total = net.Add(*(net.input(name, noise(2, 8), [None, 8]) for name in "xr"))
+    model = net.model(total, net.Mul(net.Softmax(total), noise(2, 8)))
+    with kernel(model, net.feeds, "chain") as run, pytest.raises(Exception, match="declined"):
+        run({"x": noise(1, 8), "r": noise(1, 8)})

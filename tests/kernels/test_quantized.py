@@ -22,19 +22,18 @@ def codes(dtype, *shape):
     return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
-def check(channels, filters, taps, stride, size, *, qdq, isa=None, bits=8, variant=0):
+def check(
+    channels, filters, taps, stride, size, *, qdq, isa=None, bits=8, variant=0, dtype=np.uint8
+):
     weights = codes(np.int8, filters, channels, taps, taps) >> (8 - bits)
     bias = codes(np.int16, filters).astype("i4")
-    x_scale, x_zero, y_scale, y_zero = (
-        np.float32(0.02),
-        np.uint8(114),
-        np.float32(0.3),
-        np.uint8(90),
-    )
+    limits = np.iinfo(dtype)
+    x_scale, x_zero = np.float32(0.02), dtype(limits.min + 114)
+    y_scale, y_zero = np.float32(0.3), dtype(limits.min + 90)
     w_scale = np.linspace(0.002, 0.01, filters, dtype=np.float32)
     attributes = {"strides": [stride] * 2, "dilations": [1, 1], "pads": [taps // 2] * 4, "group": 1}
     net = Net()
-    x = net.input("x", codes(np.uint8, 1, channels, 8, 8), [None, channels, None, None])
+    x = net.input("x", codes(dtype, 1, channels, 8, 8), [None, channels, None, None])
     w_zero = np.zeros(filters, np.int8)
     if qdq:
         y = net.Conv(
@@ -48,10 +47,11 @@ def check(channels, filters, taps, stride, size, *, qdq, isa=None, bits=8, varia
         operands = x, x_scale, x_zero, weights, w_scale, w_zero, y_scale, y_zero, bias
         y = net.QLinearConv(*operands, **attributes)
     cases = []
-    for data in (net.feeds["x"], codes(np.uint8, 2, channels, size, size + 5)):
+    for data in (net.feeds["x"], codes(dtype, 2, channels, size, size + 5)):
         sums = convolve(data - np.float64(x_zero), weights, **attributes) + bias[:, None, None]
         steps = sums.astype(np.float32) * (x_scale * w_scale / y_scale)[:, None, None]
-        cases.append(({"x": data}, np.clip(np.rint(steps) + y_zero, 0, 255).astype(np.uint8)))
+        expected = np.clip(np.rint(steps) + y_zero, limits.min, limits.max).astype(dtype)
+        cases.append(({"x": data}, expected))
     with kernel(net.model(y), net.feeds, "quantized", variant, isa) as run:
         assert_agrees(run, cases, 0)
 
@@ -71,15 +71,23 @@ def test_every_output_is_exact(channels, filters, taps, stride, size, qdq, bits,
     check(channels, filters, taps, stride, size, qdq=qdq, bits=bits, variant=variant)
 
 
+@pytest.mark.parametrize(
+    ("taps", "bits", "variant"), [(1, 7, 0), (1, 8, 0), (3, 7, 0), (3, 7, 1), (5, 8, 0)]
+)
+def test_signed_activations_are_exact(taps, bits, variant):
+    check(64, 48, taps, 1, 9, qdq=bits == 7, bits=bits, variant=variant, dtype=np.int8)
+
+
 @pytest.mark.parametrize("isa", runnable_isas())
 def test_a_deep_layer_at_each_vector_width(isa):
     check(1408, 16, 3, 1, 3, qdq=True, isa=isa)
 
 
 @pytest.mark.parametrize("taps", [1, 3])
-def test_arms_signed_bytes_emulated(taps, monkeypatch):
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_arms_signed_bytes_emulated(taps, dtype, monkeypatch):
     isa = emulated("neondot", monkeypatch)
-    check(32, 16, taps, 1, 5, qdq=False, isa=isa)
+    check(32, 16, taps, 1, 5, qdq=False, isa=isa, dtype=dtype)
 
 
 @settings(max_examples=8)
@@ -88,19 +96,24 @@ def test_arms_signed_bytes_emulated(taps, monkeypatch):
     st.sampled_from([5, 64, 150]),
     st.sampled_from([(np.int8, 7), (np.int8, 8), (np.uint8, 8)]),
     st.integers(1, 400),
+    st.sampled_from([np.uint8, np.int8]),
 )
-def test_a_dynamic_product_with_its_float_epilogue(depth, columns, kind, rows):
+def test_a_dynamic_product_with_its_float_epilogue(depth, columns, kind, rows, dtype):
+    dtype = np.uint8 if kind[0] is np.uint8 else dtype  # The host has no int8 by uint8.
     weights = codes(kind[0], depth, columns) >> (8 - kind[1])
     zeros = codes(np.uint8, columns) if kind[0] is np.uint8 else np.zeros(columns, np.int8)
     scales, bias = noise(columns) / 1000, noise(columns, seed=1)
 
     def case(zero, *grid):
-        x, residual = codes(np.uint8, *grid, depth), noise(*grid, columns)
+        x, residual = codes(dtype, *grid, depth), noise(*grid, columns)
         sums = (x - np.float64(zero)) @ (weights - zeros.astype(np.float64))
         expected = np.maximum(sums * scales + bias, 0) + residual
-        return {"x": x, "zero": np.array(zero, np.uint8), "r": residual}, expected.astype("f4")
+        return {"x": x, "zero": np.array(zero, dtype), "r": residual}, expected.astype("f4")
 
-    cases, net = [case(7, 1, 9), case(200, 2, rows)], Net()
+    cases, net = (
+        [case(7, 1, 9), case(np.iinfo(dtype).min + 100 * (1 + (dtype is np.uint8)), 2, rows)],
+        Net(),
+    )
     x, zero, r = (net.input(name, a, [None] * a.ndim) for name, a in cases[0][0].items())
     y = net.Cast(net.MatMulInteger(x, weights, zero, zeros), to=onnx.TensorProto.FLOAT)
     model = net.model(net.Add(net.Relu(net.Add(net.Mul(y, scales), bias)), r))
@@ -109,10 +122,11 @@ def test_a_dynamic_product_with_its_float_epilogue(depth, columns, kind, rows):
 
 
 @pytest.mark.parametrize("form", ["QLinearMatMul", "MatMul", "Gemm", "residual"])
-def test_a_static_product_gives_the_hosts_codes(form):
-    net, steps = Net(), [np.float32(0.31), np.uint8(121)]
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_static_product_gives_the_hosts_codes(form, dtype):
+    net, steps = Net(), [np.float32(0.31), dtype(121)]
     shape = (1, 64, 9, 11) if form == "residual" else (70, 64)
-    x = [net.input("x", codes(np.uint8, *shape)), np.float32(0.02), np.uint8(99)]
+    x = [net.input("x", codes(dtype, *shape)), np.float32(0.02), dtype(99)]
     w = [codes(np.int8, 64, 64) >> 1, np.linspace(0.01, 0.02, 64, dtype="f4"), np.zeros(64, "i1")]
     if form == "QLinearMatMul":
         y = net.QLinearMatMul(*x, *w, *steps)
@@ -125,10 +139,10 @@ def test_a_static_product_gives_the_hosts_codes(form):
         y = net.Gemm(*operands, transB=1) if form == "Gemm" else net.Conv(*operands)
     y = y if form == "QLinearMatMul" else net.QuantizeLinear(y, *steps)
     if form == "residual":
-        other = net.input("r", codes(np.uint8, *shape)[:, ::-1].copy())
-        terms = net.DequantizeLinear(other, np.float32(0.13), np.uint8(3))
+        other = net.input("r", codes(dtype, *shape)[:, ::-1].copy())
+        terms = net.DequantizeLinear(other, np.float32(0.13), dtype(3))
         y = net.Add(terms, net.DequantizeLinear(y, *steps))
-        y = net.QuantizeLinear(y, np.float32(0.27), np.uint8(10))
+        y = net.QuantizeLinear(y, np.float32(0.27), dtype(10))
     model = net.model(y)
     with kernel(model, net.feeds, "quantized") as run:
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], 0)

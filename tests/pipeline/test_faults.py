@@ -15,7 +15,7 @@ import collage
 from collage.bundle.host_step import write_optimized
 from collage.cli.main import main
 from collage.confirm.regions import RegionCheck
-from collage.cost.measured import MeasuredEstimator
+from collage.cost.trials import Trials
 from collage.graph import prepare
 from collage.graph.extract import whole_model
 from tests.nets import Net, graph_of, noise
@@ -57,7 +57,7 @@ def test_a_failure_is_remembered_unless_time_or_memory_ran_out(
     fault, reason, retries, model, monkeypatch
 ):
     if fault == "hang":
-        monkeypatch.setattr(MeasuredEstimator, "_patience", lambda _: 2)
+        monkeypatch.setattr(Trials, "_patience", lambda _: 2)
     first = optimize(model, fault)
     assert_on_host(first, model.parent)
     assert any("was refused, so the bundle is ort alone" in note for note in first.notes)

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import collage
-from collage.confirm.judge import Comparison, Entry
+from collage.confirm.comparison import Comparison, Entry
 from collage.cost.timing import Ratio
 from tests.nets import Net, noise
 from tests.search.tiny import model_of, target_text

@@ -6,7 +6,7 @@ from selenium.webdriver import ActionChains, Keys
 
 from benchmarks.screenshot import chromium, picture, prefer
 from collage.cli.main import main
-from collage.confirm.judge import Entry
+from collage.confirm.comparison import Entry
 from collage.cost.timing import Ratio
 from collage.plan.plan import Refusal
 from collage.report.folds import MOST_PARTS

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from collage.confirm.judge import Entry
+from collage.confirm.comparison import Entry
 from collage.cost.timing import Ratio
 from collage.report.summary import of_race
 from collage.report.text import percent

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from collage import InputError, rules
 from collage.cost import Invalid, MockEstimator, Seconds
+from collage.plan.cost import Rejected, Wrong
 from collage.plan.target import BackendSpec
 from tests.nets import Net, graph_of, noise
 from tests.search import tiny
@@ -66,12 +67,16 @@ def test_a_joined_region_is_checked_too():
     picky = tiny.backend("k", JOINING_RELUS, lambda o: "too long" if len(o.region) > 1 else None)
     search = tiny.search(tiny.graph(CHAIN), picky)
     assert placed(best(search).candidates) == dict.fromkeys("abc", "k")
-    assert {spelt(c.region): why for c, why in search.offers.refused.items()} == {"abc": "too long"}
+    assert {spelt(c.region): why for c, why in search.offers.refused.items()} == {
+        "abc": Rejected("too long")
+    }
 
 
 @pytest.mark.parametrize("prune", [False, True])
-@pytest.mark.parametrize("by", ["check", "estimator", "verify"])
-def test_a_refused_region_goes_to_the_next_best_cover(by, prune):
+@pytest.mark.parametrize(
+    ("by", "kind"), [("check", Rejected), ("estimator", Invalid), ("verify", Wrong)]
+)
+def test_a_refused_region_goes_to_the_next_best_cover(by, kind, prune):
     def refuses(stage, item):
         return by == stage and "b" in item.region.names and getattr(item, "backend", "k") == "k"
 
@@ -82,11 +87,11 @@ def test_a_refused_region_goes_to_the_next_best_cover(by, prune):
         estimator=tiny.Priced(
             lambda c: Invalid("no b") if refuses("estimator", c) else Seconds(1 + 9 * c.on_host)
         ),
-        verify=lambda candidates: {c: "no b" for c in candidates if refuses("verify", c)},
+        verify=lambda candidates: {c: Wrong("no b") for c in candidates if refuses("verify", c)},
         prune=prune,
     )
     assert placed(best(search).candidates) == {"a": "k", "b": "ort", "c": "k"}
-    assert set(search.offers.refused.values()) == {"no b"}
+    assert set(search.offers.refused.values()) == {kind("no b")}
 
 
 def test_pruning_keeps_kernels_inside_a_stretch():

@@ -14,7 +14,7 @@ import pytest
 
 import collage
 from collage.cli.main import main
-from collage.confirm.judge import Comparison
+from collage.confirm.comparison import Comparison
 from collage.plan.plan import read_plan
 from collage.plan.target_file import read_target, target_to_table
 from collage.runtime import manifest

@@ -92,10 +92,10 @@ def _has_slopes_by_channel(node: Node) -> bool:
 
 def _has_plain_windows(node: Node, kernel: Sequence[int]) -> bool:
     """It takes SAME_LOWER for SAME_UPPER, and with a stride finds a window where none fits."""
-    given, axes = node.attributes, len(kernel)
-    pads = given.get("pads", [0] * 2 * axes)
-    strides, dilations = (given.get(name, [1] * axes) for name in ("strides", "dilations"))
-    return given.get("auto_pad", "NOTSET") == "NOTSET" and all(
+    attributes, axes = node.attributes, len(kernel)
+    pads = attributes.get("pads", [0] * 2 * axes)
+    strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
+    return attributes.get("auto_pad", "NOTSET") == "NOTSET" and all(
         node.op == "ConvTranspose"
         or strides[axis] == 1
         or _has_fixed_size(node.reads[0], 2 + axis)
@@ -105,25 +105,25 @@ def _has_plain_windows(node: Node, kernel: Sequence[int]) -> bool:
 
 
 def _is_plain_convolution(node: Node) -> bool:
-    given = node.attributes
-    if not _has_constant_parameters(node) or "output_shape" in given:
+    attributes = node.attributes
+    if not _has_constant_parameters(node) or "output_shape" in attributes:
         return False
     _, depth, *kernel = node.reads[1].static_shape or ()
     # For these, even its smallest Winograd tile errs by 7e-4.
-    is_rough = kernel == [7, 7] and depth > 1 and max(given.get("strides", [1])) == 1
-    is_grouped_in_1d = len(kernel) == 1 and given.get("group", 1) > 1
+    is_rough = kernel == [7, 7] and depth > 1 and max(attributes.get("strides", [1])) == 1
+    is_grouped_in_1d = len(kernel) == 1 and attributes.get("group", 1) > 1
     return _has_plain_windows(node, kernel) and not is_rough and not is_grouped_in_1d
 
 
 def _is_plain_pool(node: Node) -> bool:
-    given = node.attributes
-    pads = given.get("pads", [0] * 4)
+    attributes = node.attributes
+    pads = attributes.get("pads", [0] * 4)
     return (
         _rank(node.reads[0]) == 4
-        and "strides" in given  # Its default is 0.
-        and _has_plain_windows(node, given["kernel_shape"])
-        and not given.get("ceil_mode")
-        and max(given.get("dilations", [1])) == 1
+        and "strides" in attributes  # Its default is 0.
+        and _has_plain_windows(node, attributes["kernel_shape"])
+        and not attributes.get("ceil_mode")
+        and max(attributes.get("dilations", [1])) == 1
         and pads[:2] == pads[2:]
     )
 

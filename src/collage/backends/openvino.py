@@ -124,19 +124,19 @@ def _casts_a_float(node: Node) -> bool:
 
 def _pools_oddly(node: Node) -> bool:
     """It keeps a last window that starts in the padding, and pads dilated windows otherwise."""
-    given = node.attributes
-    reach = max(given.get("strides", [1])) + max(given.get("pads", [0]))
-    may_overhang = given.get("ceil_mode") and reach > min(given["kernel_shape"])
-    return bool(may_overhang) or max(given.get("dilations", [1])) > 1
+    attributes = node.attributes
+    overshoot = max(attributes.get("strides", [1])) + max(attributes.get("pads", [0]))
+    may_overhang = attributes.get("ceil_mode") and overshoot > min(attributes["kernel_shape"])
+    return bool(may_overhang) or max(attributes.get("dilations", [1])) > 1
 
 
 def _resizes_oddly(node: Node) -> bool:
-    given = node.attributes
+    attributes = node.attributes
     return (
-        given.get("mode") == "cubic"
-        or bool(given.get("antialias"))
-        or given.get("coordinate_transformation_mode", "half_pixel") not in _RESIZE_COORDINATES
-        or (given.get("mode", "nearest") == "nearest" and _may_pick_other_pixels(node))
+        attributes.get("mode") == "cubic"
+        or bool(attributes.get("antialias"))
+        or attributes.get("coordinate_transformation_mode", "half_pixel") not in _RESIZE_COORDINATES
+        or (attributes.get("mode", "nearest") == "nearest" and _may_pick_other_pixels(node))
     )
 
 

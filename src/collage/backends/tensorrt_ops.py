@@ -156,9 +156,9 @@ def _is_zero(node: Node, position: int) -> bool:
 
 
 def _pads_with_zeros(node: Node) -> bool:
-    given = node.attributes
-    is_constant = given.get("mode", "constant") == "constant"
-    return is_constant and not given.get("value") and _is_zero(node, 2)
+    attributes = node.attributes
+    is_constant = attributes.get("mode", "constant") == "constant"
+    return is_constant and not attributes.get("value") and _is_zero(node, 2)
 
 
 def _pads_last_two(node: Node) -> bool:
@@ -171,10 +171,10 @@ def _has_no_negative_index(node: Node) -> bool:
 
 
 def _resizes_asymmetrically(node: Node) -> bool:
-    given = node.attributes
-    floors = given.get("mode") == "linear" or given.get("nearest_mode") == "floor"
+    attributes = node.attributes
+    floors = attributes.get("mode") == "linear" or attributes.get("nearest_mode") == "floor"
     return node.opset < 11 or (
-        given.get("coordinate_transformation_mode") == "asymmetric" and floors
+        attributes.get("coordinate_transformation_mode") == "asymmetric" and floors
     )
 
 

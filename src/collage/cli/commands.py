@@ -16,7 +16,7 @@ import numpy as np
 from collage.backends.registry import installed_backends, with_backends
 from collage.bundle.folder import check_destination
 from collage.cost.cache import Cache
-from collage.cost.lab import Progress
+from collage.cost.runner import Progress
 from collage.errors import CollageError, InputError, summary
 from collage.files import check_file_destination, replacing
 from collage.graph.samples import read_samples

@@ -206,15 +206,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 the input or the call is at fault, 1 anything else."""
-    words = sys.argv[1:] if words is None else words
+    argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Being asked to stop cleans up as Ctrl-C does.
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = _parser().parse_args(words)
+        arguments = _parser().parse_args(argv)
         from collage.cli import commands
 
         with warnings.catch_warnings():
@@ -235,6 +235,6 @@ def main(words: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, usual_handler)
     lines = f"collage: error: {message}".split("\n")
     print(*map(printable, lines), sep="\n", file=sys.stderr)
-    if "--json" in words:
+    if "--json" in argv:
         print(json.dumps({"error": message}))
     return status

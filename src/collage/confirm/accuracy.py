@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-DIFFERS = "differs from ONNX Runtime's"
+_DIFFERS = "differs from ONNX Runtime's"
 
 # Outliers, such as a mask, are 2^10 or more, and lie over 2^6 above all other values.
 _OUTLIER_EXPONENT, _GAP = 10, 6
@@ -67,5 +67,5 @@ def worst_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
 
 def describe(found: float, limit: float) -> str:
     if math.isinf(found):
-        return f"{DIFFERS} in shape, type or exact values"
-    return f"{DIFFERS} by {found:.1e} of its peak, over the limit of {limit:.1e}"
+        return f"{_DIFFERS} in shape, type or exact values"
+    return f"{_DIFFERS} by {found:.1e} of its peak, over the limit of {limit:.1e}"

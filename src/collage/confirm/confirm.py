@@ -8,22 +8,25 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from collage.bundle.steps import Toolchain, write_steps
+from collage.confirm.comparison import Comparison
 from collage.confirm.decide import LEG_SECONDS, Handicaps, leader, settle, wins
-from collage.confirm.judge import Comparison, Judge
+from collage.confirm.judge import Judge
 from collage.confirm.race import Contender, Times
+from collage.confirm.racing import Racing
 from collage.confirm.regions import subject_of
 from collage.confirm.repair import without_faults
 from collage.confirm.untuned import Workload
-from collage.cost.crowding import CROWDED
-from collage.cost.lab import Lab
+from collage.cost.runner import Runner
 from collage.cost.timing import representatives
-from collage.cost.workers import JobFailed
 from collage.files import digest
 from collage.graph.graph import Graph
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate
+from collage.plan.cost import Invalid, Wrong
 from collage.plan.target import HOST
 from collage.runtime.manifest import Step
+from collage.workers.crowding import CROWDED
+from collage.workers.local import JobFailed
 
 _PRICE_OF_NOISE = 1.08  # how much faster a cover must be to beat one that is within the tolerance
 _WORTH_REPAIRING = 1.05  # times the saving of the best cover that passed
@@ -46,17 +49,19 @@ class Verdict:
     contender: Contender
     comparison: Comparison
     notes: list[str]
-    faults: Mapping[Candidate, str]  # the regions that made a plan fail its check
+    faults: Mapping[Candidate, Invalid]  # the regions that made a plan fail its check
     is_settled: bool = True  # More rounds would not change it.
 
 
-def build_contender(name: str, graph: Graph, cover: Sequence[Candidate], lab: Lab) -> Contender:
-    toolchain, failures = lab.compile(cover)
+def build_contender(
+    name: str, graph: Graph, cover: Sequence[Candidate], runner: Runner
+) -> Contender:
+    toolchain, failures = runner.compile(cover)
     for candidate, reason in failures.items():
         raise JobFailed(f"{candidate}: {reason}")
     folder = graph.folder / name
     placed = [candidate for candidate in cover if not candidate.on_host]
-    steps = lab.workers.write(partial(_write_folder, graph, placed, toolchain, folder))
+    steps = runner.workers.write(partial(_write_folder, graph, placed, toolchain, folder))
     return Contender(name, folder, steps, [output.name for output in graph.outputs])
 
 
@@ -79,32 +84,35 @@ def confirm(
 
     A clear win on a quiet machine is remembered, and not raced again.
     """
-    graph, lab = workload.graph, workload.lab
-    contexts = [lab.context(name) for name in lab.backends]
+    graph, runner = workload.graph, workload.runner
+    contexts = [runner.context(name) for name in runner.backends]
     stored = [list(map(_stored, cover)) for cover in covers]
     key = digest(subject_of(workload), stored, contexts, tolerance, obey)
-    if known := lab.cache.get("race", key):
-        lab.progress("Building the plan that won an earlier race")
+    if known := runner.cache.get("race", key):
+        runner.progress("Building the plan that won an earlier race")
         placed = [_restored(graph, entry) for entry in known["placed"]]
         return Verdict(
             placed,
-            build_contender("plan", graph, placed, lab),
+            build_contender("plan", graph, placed, runner),
             Comparison.from_json(known["comparison"]),
             [*known["notes"], "The race's figures are from the cache of an earlier run."],
-            {_restored(graph, entry): reason for entry, reason in known["faults"]},
+            {
+                _restored(graph, entry): (Wrong if kind == [Wrong.kind] else Invalid)(reason)
+                for entry, reason, *kind in known["faults"]
+            },
         )
     contest = _Contest(workload, proposer, tolerance)
     verdict = contest.run(covers, obey=obey)
     comparison = verdict.comparison
-    is_disturbed = comparison.crowding > CROWDED or lab.timer.was_crowded or contest.was_starved
+    is_disturbed = comparison.crowding > CROWDED or runner.timer.was_crowded or contest.was_starved
     if verdict.placed and verdict.is_settled and comparison.speedup.low > 1 and not is_disturbed:
         record = {
             "placed": list(map(_stored, verdict.placed)),
             "comparison": asdict(comparison),
             "notes": verdict.notes,
-            "faults": [(_stored(c), reason) for c, reason in verdict.faults.items()],
+            "faults": [(_stored(c), why.reason, why.kind) for c, why in verdict.faults.items()],
         }
-        lab.cache.put("race", key, f"{len(graph.nodes)} nodes", record)
+        runner.cache.put("race", key, f"{len(graph.nodes)} nodes", record)
     return verdict
 
 
@@ -120,13 +128,13 @@ def _restored(graph: Graph, stored: Any) -> Candidate:
 class _Contest:
     def __init__(self, workload: Workload, proposer: Proposer, tolerance: float) -> None:
         self._workload, self._proposer = workload, proposer
-        self._graph, self._lab = graph, lab = workload.graph, workload.lab
-        host = build_contender(HOST, graph, [], lab)
-        timed = representatives(graph, workload.samples)
-        self._judge = Judge(host, workload.cases, timed, lab, tolerance)
+        self._graph, self._runner = graph, runner = workload.graph, workload.runner
+        host = build_contender(HOST, graph, [], runner)
+        self._judge = Judge(host, workload.cases, runner, tolerance)
+        self._racing = Racing(self._judge, representatives(graph, workload.samples), runner)
         self._built = {HOST: host}
         self._plans: dict[str, Placed] = {}
-        self._faults: dict[Candidate, str] = {}
+        self._faults: dict[Candidate, Invalid] = {}
         self._probes = 0
 
     @property
@@ -134,10 +142,10 @@ class _Contest:
         return self._judge.was_starved
 
     def run(self, covers: Sequence[Placed], *, obey: bool) -> Verdict:
-        judge, lab = self._judge, self._lab
+        judge, runner = self._judge, self._runner
         judge.enter_engines(self._graph.folder)
         for cover in covers:
-            if len(self._standing) < 2 or lab.seconds_left > 3 * LEG_SECONDS:
+            if len(self._standing) < 2 or runner.seconds_left > 3 * LEG_SECONDS:
                 self._enter(cover)
         self._repair()
         times = self._first_leg(decides=not obey and bool(self._standing))
@@ -145,16 +153,16 @@ class _Contest:
             times = self._first_leg(decides=True)
         is_settled = True
         if not obey:
-            times, is_settled = settle(judge, lab, times, self._handicaps(times))
+            times, is_settled = settle(judge, self._racing, runner, times, self._handicaps(times))
         handicaps = self._handicaps(times)
         best = leader(times, {n: h for n, h in handicaps.items() if obey or wins(times, n)})
-        placed, comparison = self._plans.get(best, []), judge.comparison(times, best)
+        placed, comparison = self._plans.get(best, []), self._racing.comparison(times, best)
         notes = self._notes(times, is_mix=bool(placed))
         return Verdict(placed, self._built[best], comparison, notes, self._faults, is_settled)
 
     @property
     def _standing(self) -> list[str]:
-        return [name for name in self._plans if not self._judge.problem_of(name)]
+        return [name for name in self._plans if name not in self._judge.problems]
 
     def _enter(self, placed: Placed) -> bool:
         """Whether it is new, and passes."""
@@ -162,9 +170,9 @@ class _Contest:
             return False
         name = f"plan {len(self._plans) + 1}"
         self._plans[name] = placed
-        self._lab.progress(f"Building {name}")
+        self._runner.progress(f"Building {name}")
         try:
-            self._built[name] = build_contender(name, self._graph, placed, self._lab)
+            self._built[name] = build_contender(name, self._graph, placed, self._runner)
         except JobFailed as failure:
             self._judge.disqualify(name, failure)
             return False
@@ -178,33 +186,33 @@ class _Contest:
         name = max(failed, key=savings.__getitem__)
         if any(_WORTH_REPAIRING * savings[other] > savings[name] for other in self._standing):
             return
-        self._lab.progress(f"Looking for what is wrong with {name}")
+        self._runner.progress(f"Looking for what is wrong with {name}")
         regions = sorted(self._plans[name], key=self._proposer.saving, reverse=True)
-        problem = str(self._judge.problem_of(name))
+        problem = self._judge.problems[name]
         kept, self._faults = without_faults(regions, problem, self._probe, self._may_probe)
         self._enter([candidate for candidate in self._plans[name] if candidate in kept])
 
     def _may_probe(self) -> bool:
-        has_time = self._lab.seconds_left > 3 * LEG_SECONDS
+        has_time = self._runner.seconds_left > 3 * LEG_SECONDS
         return self._probes < (_PROBES.stop if has_time else _PROBES.start)
 
-    def _probe(self, placed: Placed) -> str | None:
+    def _probe(self, placed: Placed) -> Invalid | None:
         self._probes += 1
         name, placed = f"probe {self._probes}", sorted(placed, key=lambda c: c.region.first)
         try:
-            return self._judge.check(build_contender(name, self._graph, placed, self._lab))
+            return self._judge.check(build_contender(name, self._graph, placed, self._runner))
         except JobFailed as failure:
-            return f"it fails: {failure}"
+            return Invalid(f"it fails: {failure}")
         finally:
-            self._lab.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
+            self._runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
 
     def _first_leg(self, *, decides: bool) -> Times:
-        seconds = min(LEG_SECONDS if decides else 1.0, self._lab.seconds_left / 3)
-        return self._judge.race(seconds, decides=decides)
+        seconds = min(LEG_SECONDS if decides else 1.0, self._runner.seconds_left / 3)
+        return self._racing.run(seconds, decides=decides)
 
     def _enter_faster_engine(self, times: Times) -> bool:
         """Whatever its price was, an engine that is seen to beat every plan gets one."""
-        rival = self._judge.rival(times)
+        rival = self._racing.rival(times)
         others = (HOST, *self._standing)
         is_ahead = all(times.speedup(rival, over=name).value > 1 for name in others)
         return is_ahead and self._enter(self._proposer.alone_on(rival))
@@ -220,8 +228,8 @@ class _Contest:
 
     def _notes(self, times: Times, *, is_mix: bool) -> list[str]:
         judge, workload = self._judge, self._workload
-        problems = {name: judge.problem_of(name) for name in self._plans}
-        notes = [f"{n.capitalize()} was dropped: {why}." for n, why in problems.items() if why]
+        dropped = (name for name in self._plans if name in judge.problems)
+        notes = [f"{n.capitalize()} was dropped: {judge.problems[n].reason}." for n in dropped]
         if self._faults:
             more = f", and {len(self._faults) - 1} more" * (len(self._faults) > 1)
             notes.append(f"At fault was {next(iter(self._faults))}{more}.")
@@ -235,6 +243,6 @@ class _Contest:
         if times.threads:
             notes.append(
                 f"Other programs kept the machine busy, so the race ran on {times.threads} of "
-                f"{self._lab.target.threads} threads."
+                f"{self._runner.target.threads} threads."
             )
         return notes

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from collage.confirm.judge import Judge
 from collage.confirm.race import Times
-from collage.cost.crowding import CROWDED
-from collage.cost.lab import Lab
+from collage.confirm.racing import Racing
+from collage.cost.runner import Runner
 from collage.plan.target import HOST
+from collage.workers.crowding import CROWDED
 
 LEG_SECONDS = 12.0
 _LEAST_GAIN = 1.01
@@ -52,26 +53,28 @@ def contested(times: Times, plans: Handicaps) -> list[str]:
     return [] if has_won and (not close or times.legs >= _TIE_BREAK_LEGS) else [best, *close]
 
 
-def settle(judge: Judge, lab: Lab, times: Times, plans: Handicaps) -> tuple[Times, bool]:
+def settle(
+    judge: Judge, racing: Racing, runner: Runner, times: Times, plans: Handicaps
+) -> tuple[Times, bool]:
     """Further legs after the first, in which only those stay that matter. Also whether it ended."""
     longest = LEG_SECONDS
     while True:
         # One that has left the race cannot return: its rounds would pair with the wrong ones.
         rounds = len(times.rounds[HOST])
-        racing = [name for name, own in times.rounds.items() if len(own) == rounds]
-        standing = {name: plans[name] for name in plans if not judge.problem_of(name)}
-        if not (among := [name for name in contested(times, standing) if name in racing]):
+        remaining = [name for name, own in times.rounds.items() if len(own) == rounds]
+        standing = {name: plans[name] for name in plans if name not in judge.problems}
+        if not (among := [name for name in contested(times, standing) if name in remaining]):
             return times, True
-        if lab.seconds_left < 1.5 * longest:
+        if runner.seconds_left < 1.5 * longest:
             return times, False
-        among += [name for name in [judge.rival(times)] if name in racing]
+        among += [name for name in [racing.rival(times)] if name in remaining]
         start = time.monotonic()
-        leg = judge.race(LEG_SECONDS, among, decides=True)
+        leg = racing.run(LEG_SECONDS, among, decides=True)
         longest = time.monotonic() - start
         if _conditions(leg) == _conditions(times):
             times = times.then(leg)
         elif _conditions(leg) == (False, 0):  # It has become quiet, so what went before is void.
-            times = judge.race(LEG_SECONDS, decides=True)
+            times = racing.run(LEG_SECONDS, decides=True)
 
 
 def _conditions(times: Times) -> tuple[bool, int]:

@@ -13,13 +13,13 @@ from onnx import helper
 from collage.confirm.accuracy import error
 from collage.confirm.race import Contender, outputs_of
 from collage.confirm.untuned import Cases
-from collage.cost.lab import Lab
-from collage.cost.workers import JobFailed
+from collage.cost.runner import Runner
 from collage.graph.extract import seed_random_ops
 from collage.graph.host import host_session, literal_session, replace_all
 from collage.graph.memory import release_memory
 from collage.runtime import ort
 from collage.runtime.ort import Feeds
+from collage.workers.local import JobFailed
 
 Table = NDArray[np.float64]  # [case][output]
 Outputs = Sequence[Sequence[Any] | None]  # of each case
@@ -31,9 +31,9 @@ _ROUNDING = helper.make_tensor("", onnx.TensorProto.FLOAT, [], [1 + 2.0**-22])  
 
 
 class Reference:
-    def __init__(self, host: Contender, cases: Cases, lab: Lab, usual_limit: float) -> None:
-        self._host, self._cases, self._lab, self.usual_limit = host, cases, lab, usual_limit
-        self._expected = lab.workers.call(outputs_of, host, cases, lab.target.threads)
+    def __init__(self, host: Contender, cases: Cases, runner: Runner, usual_limit: float) -> None:
+        self._host, self._cases, self._runner, self.usual_limit = host, cases, runner, usual_limit
+        self._expected = runner.workers.call(outputs_of, host, cases, runner.target.threads)
         self._peaks = np.array([list(map(_peak, outputs or ())) for outputs in self._expected])
 
     def errors(self, outputs: Outputs) -> Table:
@@ -54,9 +54,9 @@ class Reference:
     @cached_property
     def noise(self) -> Table:
         """The host's error against itself."""
-        arguments = self._host, self._cases.all, self._expected, self._lab.target.threads
+        arguments = self._host, self._cases.all, self._expected, self._runner.target.threads
         try:
-            return self._lab.workers.call(host_noise, *arguments)
+            return self._runner.workers.call(host_noise, *arguments)
         except JobFailed:
             return np.zeros_like(self._peaks)
 

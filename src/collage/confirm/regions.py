@@ -12,7 +12,6 @@ from collage.backends.backend import EngineBackend
 from collage.bundle.steps import Toolchain, write_engine_step, write_host_step
 from collage.confirm.accuracy import describe, worst_error
 from collage.confirm.untuned import Cases, Workload, untuned_text
-from collage.cost.workers import JobFailed
 from collage.errors import summary
 from collage.files import digest
 from collage.graph.extract import extract, seed_random_ops, whole_model
@@ -21,8 +20,10 @@ from collage.graph.host import host_session, literal_session, with_outputs
 from collage.graph.memory import release_memory
 from collage.graph.work import size_in_bytes
 from collage.plan.candidate import Candidate
+from collage.plan.cost import Invalid, Wrong
 from collage.runtime import ort
 from collage.runtime.steps import load_steps
+from collage.workers.local import JobFailed
 
 _CAPTURED_BYTES = 1 << 30  # of regions' inputs, held at one time
 
@@ -40,14 +41,14 @@ class RegionCheck:
     """Findings depend on weights and samples, so they are never shared by fingerprint."""
 
     def __init__(self, workload: Workload, tolerance: float) -> None:
-        self._workload, self._lab, self._tolerance = workload, workload.lab, tolerance
+        self._workload, self._runner, self._tolerance = workload, workload.runner, tolerance
         self._subject = subject_of(workload)
         self._findings: dict[Candidate, Finding] = {}
 
-    def __call__(self, candidates: Sequence[Candidate]) -> Mapping[Candidate, str]:
-        """Why those that are wrong are."""
-        cache, findings = self._lab.cache, self._findings
-        context = functools.cache(self._lab.context)
+    def __call__(self, candidates: Sequence[Candidate]) -> Mapping[Candidate, Invalid]:
+        """Why those that fail or are wrong are refused."""
+        cache, findings = self._runner.cache, self._findings
+        context = functools.cache(self._runner.context)
         keys = {
             c: digest(self._subject, c.region.indices, c.key, context(c.backend, c.label))
             for c in candidates
@@ -55,30 +56,32 @@ class RegionCheck:
         }
         findings |= {c: known for c, key in keys.items() if (known := cache.get("check", key))}
         if unchecked := [candidate for candidate in keys if candidate not in findings]:
-            self._lab.progress(f"Checking {len(unchecked)} regions against ONNX Runtime")
+            self._runner.progress(f"Checking {len(unchecked)} regions against ONNX Runtime")
             for batch in _batches(unchecked, self._workload.cases):
                 for candidate, finding in self._check(batch):
                     findings[candidate] = finding
                     if not isinstance(finding, str):  # A failure may be for lack of time or memory.
                         cache.put("check", keys[candidate], str(candidate), finding)
-        return {c: reason for c in candidates if (reason := self._problem(findings[c]))}
+        return {c: problem for c in candidates if (problem := self._problem(findings[c]))}
 
-    def _problem(self, finding: Finding) -> str | None:
+    def _problem(self, finding: Finding) -> Invalid | None:
         if isinstance(finding, str):
-            return finding
+            return Invalid(finding)
         error, where = finding
         is_wrong = error > self._tolerance
-        return f"{where}its output {describe(error, self._tolerance)}" if is_wrong else None
+        return Wrong(f"{where}its output {describe(error, self._tolerance)}") if is_wrong else None
 
     def _check(self, batch: Sequence[Candidate]) -> Iterator[tuple[Candidate, Finding]]:
-        lab, workload = self._lab, self._workload
-        toolchain, failures = lab.compile(batch)
+        runner, workload = self._runner, self._workload
+        toolchain, failures = runner.compile(batch)
         yield from failures.items()
         if not (batch := [candidate for candidate in batch if candidate not in failures]):
             return
         try:
-            arguments = workload.graph, batch, toolchain, workload.cases, lab.target.threads
-            findings = lab.workers.call_within(max(lab.seconds_left / 3, 60), _errors, *arguments)
+            arguments = workload.graph, batch, toolchain, workload.cases, runner.target.threads
+            findings = runner.workers.call_within(
+                max(runner.seconds_left / 3, 60), _errors, *arguments
+            )
         except JobFailed as failure:
             if len(batch) == 1:
                 yield batch[0], str(failure)
@@ -92,14 +95,14 @@ class RegionCheck:
 def _batches(candidates: Sequence[Candidate], cases: Cases) -> Iterator[list[Candidate]]:
     room = _CAPTURED_BYTES * len(cases.samples) / len(cases.all)
     batch: list[Candidate] = []
-    held = 0
+    captured = 0
     for candidate in candidates:
         size = sum(map(size_in_bytes, candidate.region.inputs))
-        if batch and held + size > room:
+        if batch and captured + size > room:
             yield batch
-            batch, held = [], 0
+            batch, captured = [], 0
         batch.append(candidate)
-        held += size
+        captured += size
     if batch:
         yield batch
 

@@ -4,23 +4,24 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+Problem = TypeVar("Problem")
 
 
 def without_faults(
     regions: Sequence[T],
-    problem: str,
-    check: Callable[[list[T]], str | None],
+    problem: Problem,
+    check: Callable[[list[T]], Problem | None],
     may_go_on: Callable[[], bool],
-) -> tuple[list[T], dict[T, str]]:
+) -> tuple[list[T], dict[T, Problem]]:
     """Regions that pass together, and why each that was found at fault is.
 
     All of `regions` together fail with `problem`. Halves are added while they pass, so the first
     have the best chance where errors add up. Those not tried while it may go on are left out.
     """
     kept: list[T] = []
-    faults: dict[T, str] = {}
+    faults: dict[T, Problem] = {}
 
-    def add(group: Sequence[T], known: str | None = None) -> bool:
+    def add(group: Sequence[T], known: Problem | None = None) -> bool:
         """Whether the whole group was kept."""
         if not (known or may_go_on()):
             return False

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.cost.lab import Lab
-from collage.cost.workers import OUT_OF_MEMORY, JobFailed
+from collage.cost.runner import Runner
 from collage.errors import summary
 from collage.graph.extract import whole_model
 from collage.graph.graph import Graph
@@ -19,6 +18,7 @@ from collage.runtime import ort
 from collage.runtime.feeds import shape_text
 from collage.runtime.ort import Feeds
 from collage.runtime.steps import Run
+from collage.workers.local import OUT_OF_MEMORY, JobFailed
 
 UNTUNED = "on a shape it was not tuned on"
 _MOST_SAMPLES = 3
@@ -65,17 +65,18 @@ class Workload:
 
     graph: Graph
     samples: Sequence[Feeds]
-    lab: Lab
+    runner: Runner
     is_frozen: bool = False
     is_pinned: bool = False
+    is_made_up: bool = False  # The user gave no samples.
 
     @cached_property
     def cases(self) -> Cases:
         untuned: Sequence[Feeds] = ()
         if self.has_open_sizes:
             with suppress(JobFailed):  # A size that the model does not expect may crash the host.
-                arguments = self.graph, self.samples, self.lab.target.threads
-                untuned = self.lab.workers.call(untuned_samples, *arguments)
+                arguments = self.graph, self.samples, self.runner.target.threads
+                untuned = self.runner.workers.call(untuned_samples, *arguments)
         return Cases(self.samples, untuned, self.is_pinned)
 
     @property

@@ -1,69 +1,24 @@
 """One SQLite file of all that was measured or compiled, shared by runs and models."""
 
-import hashlib
 import json
 import os
 import sqlite3
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from collage.cost.records import CODE, SCHEMA, SELECT, Record, sound
 from collage.errors import InputError
 from collage.files import StrPath, replacing
-from collage.plan.cost import Seconds, Unknown
-from collage.plan.decode import decoded
 
 FORMAT = 1
-# Checksums have a table of their own, which release 0.1.0 lacks and does not mind.
-_SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS records (
-    kind TEXT, key TEXT, subject TEXT NOT NULL, value BLOB NOT NULL, written REAL NOT NULL,
-    PRIMARY KEY (kind, key))""",
-    """CREATE TABLE IF NOT EXISTS checksums (
-    kind TEXT, key TEXT, written REAL NOT NULL, sha256 BLOB NOT NULL, PRIMARY KEY (kind, key))""",
-)
-# As bytes, since damaged text need not be UTF-8.
-_SELECT = f"""SELECT
-    {", ".join(f"CAST(IFNULL({c}, '') AS BLOB)" for c in ("kind", "key", "subject", "value"))},
-    CAST(IFNULL(written, 0) AS REAL), CAST(sha256 AS BLOB)
-    FROM records LEFT JOIN checksums USING (kind, key, written)"""
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT")
-_CODE = "object"  # the kind whose values are bytes
 
 T = TypeVar("T")
-
-
-class _Record(NamedTuple):
-    kind: str
-    key: str
-    subject: str
-    data: bytes
-    written: float
-    has_checksum: bool = True
-
-    @property
-    def value(self) -> Any:
-        return self.data if self.kind == _CODE else json.loads(self.data)
-
-    @property
-    def checksum(self) -> bytes:
-        return hashlib.sha256(f"{self.kind} {self.key} ".encode() + self.data).digest()
-
-    def is_well_formed(self) -> bool:
-        """All that can be said for a record without a checksum."""
-        try:
-            if self.kind == "cost":
-                cost = decoded(Unknown if "reason" in self.value else Seconds, self.value, "")
-                return isinstance(cost, Unknown) or cost.value >= 0
-            if self.kind == "profile":
-                return all(seconds >= 0 for seconds in decoded(list[float], self.value, ""))
-            return self.value is not None
-        except (ValueError, TypeError):
-            return False
 
 
 def default_folder() -> Path:
@@ -91,23 +46,23 @@ class Cache:
 
     def get(self, kind: str, key: str) -> Any:
         """None unless the record is there and sound. Code counts only with its checksum."""
-        rows = self._run(f"{_SELECT} WHERE kind = ? AND key = ?", (kind, key))
-        for record in _sound(rows, self.path):
-            if (record.kind, record.key) == (kind, key) and (record.has_checksum or kind != _CODE):
+        rows = self._run(f"{SELECT} WHERE kind = ? AND key = ?", (kind, key))
+        for record in sound(rows, self.path):
+            if (record.kind, record.key) == (kind, key) and (record.has_checksum or kind != CODE):
                 return record.value
         return None
 
     def put(self, kind: str, key: str, subject: str, value: Any) -> None:
         """`value` is an object's bytes, or what JSON can hold. `subject` says what it is about."""
-        data = value if kind == _CODE else json.dumps(value).encode()
-        self._write(_Record(kind, key, subject, data, time.time()))
+        data = value if kind == CODE else json.dumps(value).encode()
+        self._write(Record(kind, key, subject, data, time.time()))
 
-    def _write(self, record: _Record) -> None:
+    def _write(self, record: Record) -> None:
         kind, key, subject, data, written, has_checksum = record
         if has_checksum:
             row = kind, key, written, record.checksum
             self._run("INSERT OR REPLACE INTO checksums VALUES (?, ?, ?, ?)", row)
-        stored = data if kind == _CODE else data.decode()
+        stored = data if kind == CODE else data.decode()
         statement = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)"
         self._run(statement, (kind, key, subject, stored, written))
 
@@ -121,10 +76,10 @@ class Cache:
             {
                 "kind": record.kind,
                 "subject": record.subject,
-                "value": None if record.kind == _CODE else record.value,
+                "value": None if record.kind == CODE else record.value,
                 "bytes": len(record.data),
             }
-            for record in _sound(self._run(f"{_SELECT} ORDER BY kind, written"), self.path)
+            for record in sound(self._run(f"{SELECT} ORDER BY kind, written"), self.path)
         ]
 
     def clear(self) -> int:
@@ -145,15 +100,15 @@ class Cache:
             with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as other:
                 _check_format(other, path)
                 if not other.execute("PRAGMA table_info(checksums)").fetchall():
-                    other.execute(_SCHEMA[1].replace("TABLE", "TEMP TABLE"))
+                    other.execute(SCHEMA[1].replace("TABLE", "TEMP TABLE"))
                 # Compiled code is not taken: a shared file of timings should not run anything.
-                rows = other.execute(f"{_SELECT} WHERE kind != ?", (_CODE,)).fetchall()
+                rows = other.execute(f"{SELECT} WHERE kind != ?", (CODE,)).fetchall()
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             raise InputError(
                 f"Cannot merge {path} ({error}): give a file from `collage cache export`."
             ) from None
         query = "SELECT 1 FROM records WHERE kind = ? AND key = ? AND written >= ?"
-        newer = [r for r in _sound(rows, path) if not self._run(query, (r.kind, r.key, r.written))]
+        newer = [r for r in sound(rows, path) if not self._run(query, (r.kind, r.key, r.written))]
         for record in newer:
             self._write(record)
         return len(newer)
@@ -165,7 +120,7 @@ class Cache:
         try:
             _check_format(database, self.path)
             database.execute("PRAGMA synchronous = OFF")  # What is lost is measured again.
-            for statement in _SCHEMA:
+            for statement in SCHEMA:
                 database.execute(statement)
             if database.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
                 database.execute(f"PRAGMA user_version = {FORMAT}")
@@ -192,16 +147,6 @@ class Cache:
                 self._database.close()
                 self._database = self._start_anew(error)
                 return self._database.execute(statement, parameters).fetchall()
-
-
-def _sound(rows: Sequence[Any], path: Path) -> Iterator[_Record]:
-    for *names, data, written, checksum in rows:
-        kind, key, subject = (name.decode(errors="replace") for name in names)
-        record = _Record(kind, key, subject, data, written, checksum is not None)
-        if record.checksum == checksum if record.has_checksum else record.is_well_formed():
-            yield record
-        else:
-            warnings.warn(f"A corrupt record in {path} is passed over.", stacklevel=1)
 
 
 def _is_damage(error: Exception) -> bool:

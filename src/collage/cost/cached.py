@@ -7,10 +7,10 @@ from functools import cache
 
 from collage.cost.cache import Cache
 from collage.cost.estimator import Estimator, pairs
-from collage.cost.workers import OUT_OF_MEMORY
 from collage.files import digest
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Starved, Unknown
+from collage.workers.local import OUT_OF_MEMORY
 
 # Release 0.1.0 stored these as failures.
 _STARVED = re.compile(rf"it did not finish in|crashed \(Killed|{OUT_OF_MEMORY.pattern}")
@@ -25,8 +25,8 @@ class CachedEstimator:
     context: Callable[
         [str, str], object
     ]  # for a backend and a label, all else that costs depend on
-    # The budget, and all that competes for it. A run that repeats them would reach no further.
-    reach: object = None
+    # The budget, and all that competes for it. A run that repeats them would get no further.
+    search_terms: object = None
     is_disturbed: Callable[[], bool] = bool  # From then on, answers hold for this run only.
     hits: int = 0  # distinct candidates that an earlier run priced, not counting the host's
     _known: dict[str, Cost | None] = field(default_factory=dict, init=False, repr=False)
@@ -47,13 +47,13 @@ class CachedEstimator:
 
     def _keep(self, candidate: Candidate, cost: Cost, context: object) -> None:
         is_open = isinstance(cost, Unknown) and not cost.settled
-        if is_open and self.reach is None:
+        if is_open and self.search_terms is None:
             return
         self._known[candidate.key] = cost
         if not (isinstance(cost, Starved) or self.is_disturbed()):
             shared, own = _keys(candidate, context)
             key = shared if isinstance(cost, Seconds) else own
-            key = digest(key, self.reach) if is_open else key
+            key = digest(key, self.search_terms) if is_open else key
             self.cache.put("cost", key, _subject(candidate), asdict(cost))
 
     def _look_up(self, candidate: Candidate, context: object) -> Cost | None:
@@ -66,7 +66,7 @@ class CachedEstimator:
             verdict = None
         if seconds := self.cache.get("cost", shared):
             return Seconds(**seconds)
-        verdict = verdict or self.cache.get("cost", digest(own, self.reach))
+        verdict = verdict or self.cache.get("cost", digest(own, self.search_terms))
         return Unknown(**verdict) if verdict else None
 
 

@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 
 from collage.backends.registry import with_backends
-from collage.confirm.judge import BUNDLE, Comparison, Judge
+from collage.confirm.comparison import BUNDLE, Comparison
+from collage.confirm.judge import Judge
 from collage.confirm.race import Contender, host_alone
+from collage.confirm.racing import Racing
 from collage.confirm.untuned import Cases
-from collage.cost.lab import Progress, open_lab
-from collage.cost.workers import JobFailed
+from collage.cost.runner import Progress, open_runner
 from collage.errors import CollageError, InputError
 from collage.graph.samples import made_up_sample, read_samples
 from collage.pipeline.options import Options, Samples, check_threads
@@ -17,6 +18,7 @@ from collage.plan.plan import read_plan
 from collage.plan.target import Target
 from collage.runtime.manifest import Manifest, read_manifest
 from collage.runtime.ort import Feeds
+from collage.workers.local import JobFailed
 
 _LONGEST_RACE = 86_400  # seconds
 
@@ -42,22 +44,23 @@ def bench(
     target = with_backends(Target(threads=threads or manifest.threads), None)
     with (
         tempfile.TemporaryDirectory(prefix="collage-") as folder,
-        open_lab(target, Path(folder), folder, progress, time.monotonic()) as lab,
+        open_runner(target, Path(folder), folder, progress, time.monotonic()) as runner,
     ):
         host = host_alone(bundle, manifest)
         samples = samples or _made_up(bundle, manifest)
         try:
-            judge = Judge(host, Cases(samples), samples, lab, Options.tolerance)
+            judge = Judge(host, Cases(samples), runner, Options.tolerance)
         except JobFailed as failure:
             raise InputError(f"The model fails on the samples: pass --inputs. {failure}") from None
         judge.enter_engines(Path(folder))
         # It is raced even if it is further off than the default tolerance: the table says so.
         contender = Contender(BUNDLE, bundle, manifest.steps, host.outputs)
-        times = None if judge.enter(contender, allowance=1.0) else judge.race(seconds)
+        racing = Racing(judge, samples, runner)
+        times = None if judge.enter(contender, allowance=1.0) else racing.run(seconds)
         if times is None or BUNDLE not in times.rounds:
-            problem = judge.problem_of(BUNDLE)
+            problem = judge.problems[BUNDLE].reason
             raise CollageError(f"The bundle cannot be raced on these samples: {problem}.")
-        return judge.comparison(times, BUNDLE)
+        return racing.comparison(times, BUNDLE)
 
 
 def _made_up(bundle: Path, manifest: Manifest) -> list[Feeds]:

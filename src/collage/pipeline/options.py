@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from collage.backends.registry import backends_of, with_backends
 from collage.cost.estimator import Estimator
-from collage.cost.lab import Progress
+from collage.cost.runner import Progress
 from collage.errors import InputError, suggestion
 from collage.files import StrPath
 from collage.graph.samples import SampleSource

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from collage.backends.backend import Backend, Backends, KernelBackend
-from collage.confirm.accuracy import DIFFERS
 from collage.errors import InputError, suggestion
 from collage.graph.graph import Graph
 from collage.graph.order import find_cycle, run_order
 from collage.graph.prepare import kept_shapes
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate
+from collage.plan.cost import Invalid, Wrong
 from collage.plan.plan import Plan, PlannedRegion, Refusal, SearchReport, placement_digest
 from collage.plan.target import HOST
 from collage.rules import Offer, Rule
@@ -49,21 +49,24 @@ def plan_of(placement: Placement, search: Search, report: SearchReport, *, froze
     )
 
 
-def _refusals(refused: Mapping[Candidate, str]) -> tuple[Refusal, ...]:
+def _refusals(refused: Mapping[Candidate, Invalid]) -> tuple[Refusal, ...]:
     """The largest first, less those whose nodes are all listed already for the same reason."""
-    listed: dict[tuple[str, str], set[int]] = defaultdict(set)
+    listed: dict[tuple[str, Invalid], set[int]] = defaultdict(set)
     refusals = []
     for candidate in sorted(refused, key=lambda c: (-len(c.region), c.region.first)):
         nodes = listed[candidate.backend, refused[candidate]]
         if not nodes.issuperset(candidate.region.indices):
             nodes.update(candidate.region.indices)
-            refusals.append(Refusal(candidate.backend, candidate.region.names, refused[candidate]))
+            why = refused[candidate]
+            refusals.append(
+                Refusal(candidate.backend, candidate.region.names, why.reason, why.kind)
+            )
     return tuple(refusals)
 
 
 def first_wrong_region(plan: Plan, graph: Graph) -> list[str]:
     """A note on the earliest region that failed its check, if any did."""
-    wrong = [refusal for refusal in plan.refused if DIFFERS in refusal.reason]
+    wrong = [refusal for refusal in plan.refused if refusal.kind == Wrong.kind]
     wrong.sort(key=lambda refusal: graph.producers[refusal.nodes[0]].index)
     return [
         f"The first region that went wrong starts at {first.nodes[0]!r} on {first.backend}, and "

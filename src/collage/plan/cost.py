@@ -1,6 +1,7 @@
 """What an estimator says of a candidate."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -13,14 +14,31 @@ class Seconds:
 
 @dataclass(frozen=True)
 class Invalid:
-    """The candidate fails or is wrong. It is never chosen."""
+    """The candidate is refused, and never chosen. Unless a subclass says more, it fails."""
 
     reason: str
+    kind: ClassVar[str] = "failed"  # as a plan records it
+
+
+@dataclass(frozen=True)
+class Rejected(Invalid):
+    """Its backend's own check does not let the region pass."""
+
+    kind = "rejected"
+
+
+@dataclass(frozen=True)
+class Wrong(Invalid):
+    """Its results differ from the host's."""
+
+    kind = "wrong"
 
 
 @dataclass(frozen=True)
 class Starved(Invalid):
     """The candidate ran out of time or memory. That bars it from this run only."""
+
+    kind = "starved"
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Refusal:
     backend: str
     nodes: tuple[str, ...]
     reason: str
+    kind: str = ""  # of `Invalid`. The first plans do not record it.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from collage.confirm.judge import Comparison
+from collage.confirm.comparison import Comparison
 from collage.plan.plan import Refusal, SearchReport
 from collage.plan.shares import backend_shares
 from collage.plan.target import HOST

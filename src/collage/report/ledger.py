@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from collage.confirm.judge import Comparison
+from collage.confirm.comparison import Comparison
 from collage.errors import InputError, suggestion
 from collage.plan.plan import Plan, placement_digest
 from collage.plan.shares import assumed_costs, region_shares
@@ -14,7 +14,6 @@ from collage.report.text import amount, counted
 
 _LEAST = 1e-15  # A smaller cost is no divisor.
 _CHEAPER, _LOST = "cheaper", "lost the race"
-_NO_OFFER = "{} offers no region with it"
 _TIE = 1e-4  # A survey's costs are rounded.
 
 
@@ -103,9 +102,7 @@ class Ledger:
         if name in known:
             return known[name]
         alike = (n.name for n in self.nodes if name.casefold() in f"{n.op} {n.name}".casefold())
-        hint = suggestion(name, known) if known else "It has none."
-        if not hint.startswith("Did you") and (example := next(alike, None)):
-            hint = f"Did you mean {example!r}?"
+        hint = suggestion(name, known, next(alike, None)) if known else "It has none."
         raise InputError(f"The plan has no node {name!r}. {hint}")
 
     def why_not(self, backend: str, index: int) -> Answer:
@@ -125,7 +122,7 @@ class Ledger:
         if index >= len(self.plan.survey.nodes) or backend not in self.plan.survey.kinds:
             return Answer(backend, "unknown", "the plan does not record it")
         if backend != HOST:
-            return Answer(backend, "not offered", _NO_OFFER.format(backend))
+            return _no_offer(backend)
         owner = self.owners.get(index)
         return self._host_answer([index]) if owner is None else self._host_answers[owner]
 
@@ -179,7 +176,7 @@ class Ledger:
         answers = {index: self.why_not(backend, index) for index in members}
         if len(set(answers.values())) == 1:
             answer = answers[min(members)]
-            is_silent = answer.reason == _NO_OFFER.format(backend)
+            is_silent = answer == _no_offer(backend)
             return (
                 replace(answer, reason=f"{backend} offers none of its nodes")
                 if is_silent
@@ -291,3 +288,7 @@ def _closeness(answer: Answer, nodes: int | None = None) -> tuple[bool, bool, bo
     """A margin for just these `nodes` says more than one for a larger region around them."""
     is_priced = answer.margin is not None
     return answer.verdict != _LOST, not is_priced, answer.nodes != nodes, answer.margin or 0.0
+
+
+def _no_offer(backend: str) -> Answer:
+    return Answer(backend, "not offered", f"{backend} offers no region with it")

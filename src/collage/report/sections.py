@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from collage.confirm.judge import Comparison, Entry
+from collage.confirm.comparison import Comparison, Entry
 from collage.plan.plan import Plan, Refusal
 from collage.plan.target import HOST
 from collage.report import summary

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from collage.confirm.judge import Comparison
+from collage.confirm.comparison import Comparison
 from collage.cost.timing import Ratio
 from collage.plan.plan import Plan
 from collage.plan.target import HOST

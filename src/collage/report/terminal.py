@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from collage.confirm.judge import Comparison
+from collage.confirm.comparison import Comparison
 from collage.plan.plan import Plan
 from collage.plan.shares import backend_shares
 from collage.report.sections import Section, race_table, stand_ins

@@ -7,6 +7,7 @@ from collage.backends.backend import Backends
 from collage.graph.graph import Graph
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate
+from collage.plan.cost import Invalid, Rejected
 from collage.plan.target import HOST
 from collage.rules import Offer
 
@@ -25,7 +26,7 @@ class Offers:
             )
             for name, backend in backends.items()
         }
-        self.refused: dict[Candidate, str] = {}
+        self.refused: dict[Candidate, Invalid] = {}
         self._offers: dict[tuple[str, Region], list[Offer]] = {}
         self._candidates: dict[tuple[str, Offer], list[Candidate]] = {}
         self._host_only = host_only(graph)
@@ -50,7 +51,7 @@ class Offers:
             reason = self.backends[backend].check(offer)
             variants = [] if reason else self.backends[backend].variants(offer)
             if reason:
-                self.refused[Candidate(offer.region, backend, offer.label)] = reason
+                self.refused[Candidate(offer.region, backend, offer.label)] = Rejected(reason)
             self._candidates[backend, offer] = [
                 Candidate(offer.region, backend, offer.label, variant) for variant in variants
             ]
@@ -67,9 +68,9 @@ class Offers:
         """Why a node cannot go to a backend."""
         if reason := self.why_barred(backend, index):
             return reason
-        for candidate, reason in reversed(self.refused.items()):
+        for candidate, refusal in reversed(self.refused.items()):
             if candidate.backend == backend and index in candidate.region.members:
-                return f"its region was refused: {reason}"
+                return f"its region was refused: {refusal.reason}"
         if any(index in offer.region.members for offer in self.of(backend)):
             return f"each region that {backend} offers with it clashes with another"
         return f"{backend} offers no region with it"

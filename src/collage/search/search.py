@@ -19,8 +19,8 @@ from collage.search.prune import pruned
 
 _CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
 
-# For those of the candidates that give wrong results, how wrong.
-Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, str]]
+# For those of the candidates that fail or give wrong results, why.
+Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, Invalid]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Search:
     def __init__(
         self, offers: Offers, estimator: Estimator, verify: Verify, *, prune: bool
     ) -> None:
-        self.offers, self._estimator, self._verify, self._prune = offers, estimator, verify, prune
+        self.offers, self.estimator, self._verify, self._prune = offers, estimator, verify, prune
         self.costs: dict[Candidate, Cost] = {}
         self.chosen: frozenset[Candidate] = frozenset()  # of the best cover found
         self._exact = True
@@ -54,21 +54,26 @@ class Search:
 
     def cheapest(self, *, alternatives: bool) -> list[Placement]:
         """The cheapest cover, and if asked a few more that may prove better end to end."""
-        while True:
+        while True:  # A refusal changes what pruning keeps, so it starts the search again.
             baseline = greedy_cover(self.offers)
-            kept = list(dict.fromkeys([*self._proposed(), *baseline]))
-            if not self._all_valid(kept):
+            candidates = list(dict.fromkeys([*self._proposed(), *baseline]))
+            if not self._all_valid(candidates):
                 continue
-            costs = {candidate: self.costs[candidate] for candidate in kept}
-            best = cheapest_cover(len(self.offers.graph.nodes), costs)
-            self._exact = best is not None and best.exact
-            # A beam may miss the baseline.
-            covers = [min(best.candidates, baseline, key=self._weight) if best else baseline]
-            covers += self._alternatives(covers[0], costs) if alternatives else []
+            covers = self._cheapest_covers(candidates, baseline, alternatives=alternatives)
             placements = [self._placement(self._joined(cover), cover) for cover in covers]
             if self._all_right([c for placement in placements for c in placement.candidates]):
                 self.chosen = frozenset(placements[0].candidates)
                 return placements
+
+    def _cheapest_covers(
+        self, candidates: Sequence[Candidate], baseline: list[Candidate], *, alternatives: bool
+    ) -> list[list[Candidate]]:
+        costs = {candidate: self.costs[candidate] for candidate in candidates}
+        found = cheapest_cover(len(self.offers.graph.nodes), costs)
+        self._exact = found is not None and found.exact
+        # A beam may miss the baseline.
+        best = min(found.candidates, baseline, key=self._weight) if found else baseline
+        return [best, *(self._alternatives(best, costs) if alternatives else ())]
 
     def around(self, placed: Sequence[Candidate]) -> Placement:
         """These regions, with all other nodes on the host."""
@@ -125,15 +130,15 @@ class Search:
     ) -> list[list[Candidate]]:
         """A cover without engines, a more exact one, and a nearly as cheap one without kernels."""
         graph, backends = self.offers.graph, self.offers.backends
-        delicate: set[int] = set()  # nodes whose rounding errors may tip a later decision
+        error_sensitive: set[int] = set()  # nodes whose rounding errors may tip a later decision
         for node in reversed(graph.nodes):
-            if node.index in delicate or is_discontinuous(node):
-                delicate.update(graph.predecessors[node.index])
+            if node.index in error_sensitive or is_discontinuous(node):
+                error_sensitive.update(graph.predecessors[node.index])
         # An engine's price rests on a few noisy rounds, so a cover without engines always races.
         # So does the exact one: it is what remains if the others' errors add up past the limit.
         views: list[tuple[Callable[[Candidate], bool], float]] = [
             (lambda c: backends[c.backend].kind != "engine", math.inf),
-            (lambda c: c.on_host or delicate.isdisjoint(c.region.indices), math.inf),
+            (lambda c: c.on_host or error_sensitive.isdisjoint(c.region.indices), math.inf),
             (lambda c: backends[c.backend].kind != "kernel", _CLOSE),
         ]
         covers = [best]
@@ -148,8 +153,8 @@ class Search:
         """Price those that are new, and refuse the invalid ones."""
         if new := [candidate for candidate in candidates if candidate not in self.costs]:
             self.costs |= dict.fromkeys(new, Unknown("the estimator did not price it"))
-            self.costs.update(pairs(self._estimator.estimate(new)))
-        invalid = {c: cost.reason for c in candidates if isinstance(cost := self.costs[c], Invalid)}
+            self.costs.update(pairs(self.estimator.estimate(new)))
+        invalid = {c: cost for c in candidates if isinstance(cost := self.costs[c], Invalid)}
         self.offers.refused |= invalid
         return not invalid
 

@@ -96,13 +96,17 @@ def _anchor(region: Region, *ops: str) -> tuple[Node, Value]:
 
 def _convolution(region: Region, knobs: Knobs, target: Target) -> Call:
     node, weights = _anchor(region, "Conv")
-    bias, given = node.input(2), node.attributes
+    bias, attributes = node.input(2), node.attributes
     filters, channels, *taps = shape_of(weights)
-    axes, groups, padding = len(taps), given.get("group", 1), given.get("auto_pad", "NOTSET")
+    axes, groups, padding = (
+        len(taps),
+        attributes.get("group", 1),
+        attributes.get("auto_pad", "NOTSET"),
+    )
     need(1 <= axes <= _ROWS, "it has over three spatial axes")
     need(bias is None or bias.is_constant, "its bias is not constant")
-    strides, dilations = (given.get(name) or [1] * axes for name in ("strides", "dilations"))
-    pads = (padding == "NOTSET" and given.get("pads")) or [0] * 2 * axes
+    strides, dilations = (attributes.get(name) or [1] * axes for name in ("strides", "dilations"))
+    pads = (padding == "NOTSET" and attributes.get("pads")) or [0] * 2 * axes
     is_usual = padding in ("NOTSET", "VALID") or (padding in _PADDINGS and set(dilations) == {1})
     need(is_usual and max(*strides, *dilations, *pads) < 2**31, "its window has a rare form")
     block = target.instructions.block if knobs["blocked"] else 0
@@ -134,21 +138,21 @@ def _convolution_variants(region: Region, target: Target) -> list[Knobs]:
 
 def _product(region: Region, knobs: Knobs, target: Target) -> Call:
     node, weights = _anchor(region, "MatMul", "Gemm")
-    term, given = node.input(2), node.attributes
+    term, attributes = node.input(2), node.attributes
     need(len(shape_of(weights)) == 2, "its weights are not one matrix")
-    need(not given.get("transA"), "its rows are transposed")
+    need(not attributes.get("transA"), "its rows are transposed")
     rank = len(shape_of(node.inputs[0]))
     need(rank <= 8, "its input has over 8 axes")
     bias = np.zeros(1)
-    if term is not None and (beta := given.get("beta", 1.0)):
+    if term is not None and (beta := attributes.get("beta", 1.0)):
         numbers = per_channel(term, node.outputs[0], -1)
         if numbers is None:
             raise Unsupported("what it adds is not a constant row")
         bias = numbers * beta
 
     def matrix() -> NDArray[Any]:
-        array: NDArray[Any] = weights.array() * np.float32(given.get("alpha", 1.0))
-        return array if given.get("transB") else array.T
+        array: NDArray[Any] = weights.array() * np.float32(attributes.get("alpha", 1.0))
+        return array if attributes.get("transB") else array.T
 
     tail = tail_of(region, node, channel_axis=-1)
     return _call(region, node, _Layer(target.threads, rank), tail, matrix, bias)

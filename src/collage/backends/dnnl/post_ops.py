@@ -126,24 +126,24 @@ def _normalized(tail: Tail, node: Node) -> Tail:
 
 
 def _activation(node: Node) -> PostOp:
-    given = node.attributes
+    attributes = node.attributes
     if node.op == "Clip":
         low, high = (
-            _number(bound) if (bound := node.input(position)) else given.get(name, default)
+            _number(bound) if (bound := node.input(position)) else attributes.get(name, default)
             for position, name, default in ((1, "min", -_FLOAT_MAX), (2, "max", _FLOAT_MAX))
         )
         need(low is not None and high is not None and low <= high, "its bounds are not a range")
         return Op.CLIP, low or 0, high or 0
     # At minus infinity, oneDNN would give 0 where the host gives NaN.
-    need(node.op != "LeakyRelu" or given.get("alpha") != 0, "its LeakyRelu has no slope")
+    need(node.op != "LeakyRelu" or attributes.get("alpha") != 0, "its LeakyRelu has no slope")
     post_ops: dict[str, PostOp] = {
         "Relu": (Op.RELU, 0, 0),
-        "LeakyRelu": (Op.RELU, given.get("alpha", 0.01), 0),
+        "LeakyRelu": (Op.RELU, attributes.get("alpha", 0.01), 0),
         "Sigmoid": (Op.SIGMOID, 0, 0),
         "Tanh": (Op.TANH, 0, 0),
-        "HardSigmoid": (Op.HARD_SIGMOID, given.get("alpha", 0.2), given.get("beta", 0.5)),
+        "HardSigmoid": (Op.HARD_SIGMOID, attributes.get("alpha", 0.2), attributes.get("beta", 0.5)),
         "HardSwish": (Op.HARD_SWISH, 1 / 6, 0.5),
-        "Gelu": (Op.GELU_TANH if given.get("approximate") == "tanh" else Op.GELU_ERF, 0, 0),
+        "Gelu": (Op.GELU_TANH if attributes.get("approximate") == "tanh" else Op.GELU_ERF, 0, 0),
     }
     need(node.op in post_ops, f"oneDNN does not fuse {node.op}")
     return post_ops[node.op]
@@ -164,7 +164,7 @@ def _gated(product: Node, inner: dict[Value, Node]) -> tuple[Value, PostOp]:
         """The other operand, if the value is made by this op with this number."""
         pair = node.inputs if (node := made_by(op, value)) else (None, None)
         orders = [pair] if op == "Div" else [pair, pair[::-1]]
-        return next((x for x, given in orders if _is_about(given, number)), None)
+        return next((x for x, other in orders if _is_about(other, number)), None)
 
     found = Counter(factors(product.outputs[0]))
     halves = [value for value in found.elements() if _is_about(value, 0.5)][:1]

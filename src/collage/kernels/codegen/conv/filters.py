@@ -1,6 +1,9 @@
 """Where the packer finds each of a convolution's packed weights in the model's tensor."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.gemm.packer import Gather, along, padded, sums_of
@@ -35,7 +38,8 @@ def filter_gather(layout: Layout, channels: int, filters: int, per_word: int = 1
         taps, _ = positions.pop(), matrices.pop()
         columns = (columns.reshape(-1, 1, width, rank) + taps[:, None]).reshape(-1, rank)
         width *= len(taps)
-    terms, mix = sums_of(along(0, rank, [0]), *positions), np.eye(1)
+    terms = sums_of(along(0, rank, [0]), *positions)
+    mix: NDArray[Any] = np.eye(1)
     for matrix in matrices:
         mix = np.kron(mix, matrix)
     return Gather(sums_of(pieces[-1], sources), columns, width, terms, mix)

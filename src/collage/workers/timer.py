@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from collage.cost.cluster.cluster import Cluster
-from collage.cost.crowding import CROWDED, watch_crowding
-from collage.cost.workers import Workers
+from collage.workers.cluster.cluster import Cluster
+from collage.workers.crowding import CROWDED, watch_crowding
+from collage.workers.local import Workers
 
 T = TypeVar("T")
 

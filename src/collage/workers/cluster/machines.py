@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from collage.backends.registry import backends_of
 from collage.files import digest
-from collage.plan.machine import this_cpu, this_isa, usable_cores
+from collage.plan.machine import fits_here, this_cpu, this_isa, usable_cores
 from collage.plan.target import Target
 from collage.runtime.manifest import installed_version
 
@@ -31,7 +31,7 @@ def this_machine(target: Target) -> Machine:
     backends = backends_of(target)
     return Machine(
         this_cpu(),
-        this_isa().name,
+        target.isa if fits_here(target.isa) else this_isa().name,
         usable_cores(),
         _source_digest(),
         {name: installed_version(backend.distribution) for name, backend in backends.items()},

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from collage.cost.cluster.station import Station
 from collage.errors import InputError, summary
 from collage.workarounds import ray_kept_local
+from collage.workers.cluster.station import Station
 
 _CONNECT_SECONDS = 10
 _HEAD = "node:__internal_head__"  # a resource of the head alone

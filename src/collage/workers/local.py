@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -35,6 +36,10 @@ class JobFailed(CollageError):
 
 class JobStarved(JobFailed):
     """A job ran out of time or memory, which it may not do another time."""
+
+
+class HostFailed(JobFailed):
+    """ONNX Runtime raised the job's error."""
 
 
 def compiler_count() -> int:
@@ -104,6 +109,8 @@ class _Worker:
 class Workers:
     """Starts workers as they are needed, and keeps them for the next job."""
 
+    size = 1  # machines
+
     def __init__(self, folder: Path, count: int) -> None:
         self._folder, self._count = folder, count
         self._idle: list[_Worker] = []
@@ -138,6 +145,10 @@ class Workers:
 
     def fetch(self, folder: Path) -> None:
         """Bring what jobs wrote to this machine. Unlike on a cluster, it is here already."""
+
+    def side_by_side(self, trials: Sequence[Iterator[T]]) -> Iterator[T]:
+        """The results of trials that do not depend on each other. One machine runs them in turn."""
+        return chain(*trials)
 
     def map(self, function: Callable[[Job], T], jobs: Sequence[Job]) -> Iterator[T | JobFailed]:
         """Run jobs side by side. Not for timings."""
@@ -180,5 +191,7 @@ def serve() -> None:
 def _failure(error: Exception) -> Exception:
     if "No space left on device" in str(error):  # no fault of the job's
         return OSError(summary(error))
-    is_starved = isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))
-    return (JobStarved if is_starved else JobFailed)(summary(error))
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        return JobStarved(summary(error))
+    is_hosts = type(error).__module__.partition(".")[0] == "onnxruntime"
+    return (HostFailed if is_hosts else JobFailed)(summary(error))

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from collage.backends.registry import with_backends
-from collage.cost.cluster.machines import left_out, this_machine
-from collage.cost.cluster.parcel import pack, unpack
 from collage.plan.target import Target
+from collage.workers.cluster.machines import left_out, this_machine
+from collage.workers.cluster.parcel import pack, unpack
 
 TARGET = with_backends(Target(threads=1), ["tvm", "openvino"])
 HERE = this_machine(TARGET)

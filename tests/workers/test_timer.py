@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from collage.cost import timer
-from collage.cost.timer import Timer, Timing
+from collage.workers import timer
+from collage.workers.timer import Timer, Timing
 
 
 class Machine:

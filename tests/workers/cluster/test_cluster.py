@@ -17,15 +17,14 @@ import pytest
 import collage
 from collage.backends.registry import with_backends
 from collage.cli.main import main
-from collage.cost import workers
-from collage.cost.cluster.cluster import open_cluster
-from collage.cost.cluster.estimator import ClusterEstimator
-from collage.cost.cluster.nodes import Node, _connected
-from collage.cost.workers import JobFailed
 from collage.plan.target import Target
-from tests.cost.cluster import jobs
-from tests.cost.cluster.loopback import loopback_cluster
+from collage.workers import local
+from collage.workers.cluster.cluster import Cluster, open_cluster
+from collage.workers.cluster.nodes import Node, _connected
+from collage.workers.local import JobFailed
 from tests.nets import Net, noise, on_host
+from tests.workers.cluster import jobs
+from tests.workers.cluster.loopback import loopback_cluster
 
 HOST_ONLY = with_backends(Target(threads=1), ["ort"])
 
@@ -63,7 +62,7 @@ def test_optimizes_on_the_cluster_and_outlives_a_node(loopback, tmp_path, monkey
     options = {"inputs": net.feeds, "backends": "tvm,openvino", "threads": 1, "cache": tmp_path}
     options |= {"pin": {"wave*": "tvm"}, "budget": 3000}
     said, sent, at_once = [], Counter(), []
-    ask, together = Node.ask, ClusterEstimator._together
+    ask, together = Node.ask, Cluster.side_by_side
 
     def progress(message):
         said.append(message)
@@ -77,14 +76,14 @@ def test_optimizes_on_the_cluster_and_outlives_a_node(loopback, tmp_path, monkey
             assert weights[0].tobytes() not in arguments[1]
         return ask(node, method, *arguments)
 
-    def counting_trials(estimator, trials):
+    def counting_trials(cluster, trials):
         at_once.append(len(trials))
-        return together(estimator, trials)
+        return together(cluster, trials)
 
     monkeypatch.setattr(Node, "ask", counting)
-    monkeypatch.setattr(ClusterEstimator, "_together", counting_trials)
-    monkeypatch.setattr("collage.cost.cluster.cluster._CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(workers, "_Worker", lambda _: pytest.fail("a job ran on this side"))
+    monkeypatch.setattr(Cluster, "side_by_side", counting_trials)
+    monkeypatch.setattr("collage.workers.cluster.cluster._CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(local, "_Worker", lambda _: pytest.fail("a job ran on this side"))
     handler = signal.getsignal(signal.SIGTERM)
     result = collage.optimize(model, ray=loopback.address, progress=progress, **options)
 

@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from collage.cost.cluster.machines import Machine, left_out, this_machine
-from collage.cost.cluster.nodes import Node, NodeLost, open_nodes
-from collage.cost.cluster.parcel import pack, unpack
-from collage.cost.workers import HUNG_AFTER, JobFailed
 from collage.errors import CollageError, InputError
 from collage.plan.target import Target
+from collage.workers.cluster.machines import Machine, left_out, this_machine
+from collage.workers.cluster.nodes import Node, NodeLost, open_nodes
+from collage.workers.cluster.parcel import pack, unpack
+from collage.workers.local import HUNG_AFTER, JobFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,6 +86,9 @@ class Cluster:
         tasks = [partial(self._anywhere, partial(_map, jobs=batch)) for batch in batches]
         for results in self.together(tasks):
             yield from (r if isinstance(r, JobFailed) else unpack(r, self._folder) for r in results)
+
+    def side_by_side(self, trials: Sequence[Iterator[T]]) -> Iterator[T]:
+        return chain(*self.together([partial(list, trial) for trial in trials]))
 
     def together(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Run tasks that give this cluster jobs, as many at once as it has machines."""

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from collage.cost.workers import JobFailed, JobStarved, Workers
+from collage.workers.local import JobFailed, JobStarved, Workers
 
 
 @pytest.fixture

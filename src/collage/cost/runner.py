@@ -10,19 +10,19 @@ from collage.backends.backend import Backends, KernelBackend
 from collage.backends.registry import backends_of
 from collage.bundle.steps import Toolchain
 from collage.cost.cache import Cache
-from collage.cost.cluster.cluster import Cluster, open_cluster
-from collage.cost.timer import Timer
-from collage.cost.workers import JobFailed, Workers, compiler_count
 from collage.files import StrPath
 from collage.kernels.abi import Code
 from collage.plan.candidate import Candidate
 from collage.plan.target import HOST, Target
+from collage.workers.cluster.cluster import Cluster, open_cluster
+from collage.workers.local import JobFailed, Workers, compiler_count
+from collage.workers.timer import Timer
 
 Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Lab:
+class Runner:
     target: Target
     backends: Backends
     cache: Cache
@@ -78,14 +78,14 @@ class Lab:
 
 
 @contextmanager
-def open_lab(
+def open_runner(
     target: Target,
     folder: Path,
     cache: StrPath | None,
     progress: Progress | None,
     deadline: float,
     ray: str | None = None,
-) -> Iterator[Lab]:
+) -> Iterator[Runner]:
     """`folder` is the workspace. With `ray`, the address of a cluster, jobs run there."""
     backends, say = backends_of(target), progress or (lambda message: None)
     with (
@@ -95,7 +95,7 @@ def open_lab(
         else open_cluster(ray, target, folder, say) as workers,
     ):
         timer = Timer(workers, target.threads, deadline, say)
-        yield Lab(target, backends, records, workers, timer, say, deadline)
+        yield Runner(target, backends, records, workers, timer, say, deadline)
 
 
 def _compile(job: tuple[KernelBackend, Code]) -> bytes:

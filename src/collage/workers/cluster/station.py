@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from collage.cost.cluster.parcel import pack, unpack
-from collage.cost.workers import JobFailed, Workers, compiler_count
+from collage.workers.cluster.parcel import pack, unpack
+from collage.workers.local import JobFailed, Workers, compiler_count
 
 
 class Station:

@@ -1,0 +1,124 @@
+"""The stages of `optimize`, each set up from the user's options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from collage.confirm.confirm import Verdict, confirm
+from collage.confirm.untuned import Workload
+from collage.cost.cached import CachedEstimator
+from collage.cost.estimator import AnalyticEstimator, Estimator, MockEstimator
+from collage.cost.measured import MeasuredEstimator
+from collage.cost.runner import Runner
+from collage.errors import InputError
+from collage.graph.load import ModelSource
+from collage.graph.prepare import open_model, prepare
+from collage.graph.samples import made_up_sample, read_samples
+from collage.pipeline.options import Options
+from collage.pipeline.outcome import outcome_notes
+from collage.pipeline.plans import first_wrong_region, plan_of
+from collage.pipeline.setup import require_here, why_not_here
+from collage.plan.plan import Plan, SearchReport
+from collage.plan.target import HOST
+from collage.search.offers import Offers
+from collage.search.pins import pinned_nodes
+from collage.search.search import Placement, Search
+
+_MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
+
+
+def prepared(source: ModelSource, options: Options, runner: Runner, folder: Path) -> Workload:
+    """The simplified graph, with the samples that it is measured and checked on."""
+    runner.progress("Preparing the model")
+    model = open_model(source, folder, options.libraries)
+    samples = read_samples(options.inputs, model.inputs, model.overridable)
+    if is_made_up := not samples:
+        samples = [made_up_sample(model.inputs, options.shape or {})]
+    graph = prepare(model, samples, threads=runner.target.threads, freeze=options.freeze)
+    return Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up)
+
+
+def proposed(workload: Workload, options: Options) -> Offers:
+    """The regions that the backends offer, as far as the pins allow."""
+    graph, backends = workload.graph, workload.runner.backends
+    return Offers(graph, backends, pinned_nodes(graph, options.pins, backends))
+
+
+def estimator_for(workload: Workload, options: Options) -> Estimator:
+    """The chosen one, behind the cache if it lets its answers be kept."""
+    runner, estimator = workload.runner, _estimator(workload, options)
+    if not (cache_key := getattr(estimator, "cache_key", None)):
+        return estimator
+    return CachedEstimator(
+        estimator,
+        runner.cache,
+        lambda backend, label: (cache_key, runner.context(backend, label)),
+        (options.budget, list(runner.backends), dict(options.pins), options.prune, options.ray),
+        lambda: runner.timer.was_crowded,
+    )
+
+
+def estimator_name(options: Options, runner: Runner) -> str:
+    if options.estimator is not None:
+        is_named = isinstance(options.estimator, str)
+        return str(options.estimator) if is_named else type(options.estimator).__name__
+    can_run = options.ray is not None or not why_not_here(runner.target, runner.backends)
+    return "measure" if can_run else "analytic"
+
+
+def _estimator(workload: Workload, options: Options) -> Estimator:
+    if not isinstance(options.estimator, str | None):
+        return options.estimator
+    runner = workload.runner
+    name, backends = estimator_name(options, runner), runner.backends
+    if name == "mock":
+        return MockEstimator({n: b.spec.mock_cost for n, b in backends.items()})
+    if name == "analytic":
+        kernels = frozenset(n for n, b in backends.items() if b.kind == "kernel")
+        devices = frozenset(n for n, b in backends.items() if b.is_device)
+        return AnalyticEstimator(runner.target, kernels, device_backends=devices)
+    if options.ray is None:
+        require_here(runner.target, backends, "pass --estimator analytic")
+    return MeasuredEstimator(workload.graph, workload.samples, runner)
+
+
+def cheapest_covers(search: Search, options: Options, *, alternatives: bool) -> list[Placement]:
+    """The best placement first."""
+    if options.strategy == "greedy":
+        return [search.greedy()]
+    return search.cheapest(alternatives=alternatives)
+
+
+def report_of(search: Search, options: Options, runner: Runner) -> SearchReport:
+    report, estimator = search.report(), search.estimator
+    hits = estimator.hits if isinstance(estimator, CachedEstimator) else 0
+    name = estimator_name(options, runner)
+    return replace(
+        report, strategy=options.strategy, estimator=name, measured=report.measured - hits
+    )
+
+
+def confirmed(
+    workload: Workload, search: Search, placements: Sequence[Placement], options: Options
+) -> tuple[Plan, Verdict]:
+    """Races the placements end to end, and gives the winner's plan with its notes."""
+    runner, report = workload.runner, report_of(search, options, workload.runner)
+    search.around([])  # The survey shows each node's price on the host.
+    is_told = options.strategy == "greedy" or bool(options.pins)
+    covers = [placement.placed for placement in placements]
+    verdict = confirm(workload, covers, search, tolerance=options.tolerance, obey=is_told)
+    _require_pins(search.offers.pinned, verdict)
+    search.offers.refused |= verdict.faults
+    winners = (placement for placement in placements if placement.placed == verdict.placed)
+    winner = next(winners, None) or search.around(verdict.placed)
+    plan = plan_of(winner, search, report, frozen=options.freeze)
+    notes = [_MADE_UP] * workload.is_made_up + first_wrong_region(plan, workload.graph)
+    if not is_told:
+        notes += outcome_notes(search, verdict, options.budget, was_busy=runner.timer.was_crowded)
+    return replace(plan, race=asdict(verdict.comparison), notes=(*notes, *verdict.notes)), verdict
+
+
+def _require_pins(pinned: Mapping[int, str], verdict: Verdict) -> None:
+    placed = {index for candidate in verdict.placed for index in candidate.region.indices}
+    if any(backend != HOST and index not in placed for index, backend in pinned.items()):
+        raise InputError(f"The pins cannot be met. {' '.join(verdict.notes)} Remove them.")

@@ -1,0 +1,1 @@
+"""Where jobs run: in worker processes on this machine, or on a cluster's."""

@@ -1,0 +1,155 @@
+"""Split bfloat16 in every family. Without AMX, its instructions trap into `amx_emulator.c`."""
+
+import ctypes
+import platform
+import re
+import subprocess
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collage.confirm.accuracy import error
+from collage.kernels.codegen.gemm import table
+from collage.kernels.library import c_compiler
+from collage.plan.machine import ISAS, this_isa
+from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
+from tests.nets import Net, noise, on_host
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
+NAME = "split_bfloat16"
+TOLERANCE = 2e-5  # One product of bfloat16 is off by 3e-3, and any two of the three by 1e-3.
+TILE = {"rows": 32, "vectors": 2}
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    """Like `kernel`, with this micro-kernel."""
+    if this_isa().name == "amx":
+        yield lambda *given, **knobs: kernel(*given, micro_kernel=NAME, **knobs)
+        return
+    path, own = tmp_path_factory.mktemp("amx") / "emulator.so", this_isa()
+    source = Path(__file__).with_name("amx_emulator.c")
+    subprocess.run([*c_compiler(), "-O2", "-shared", "-fPIC", source, "-o", path], check=True)
+    emulator = ctypes.CDLL(str(path))
+    products = ctypes.c_long.in_dll(emulator, "products")
+    features = (*own.features, "amx_tile", "amx_bf16")
+    isa = replace(own, name="emulated amx", lanes=16, registers=32, block=0, features=features)
+    row = replace(table.micro_kernels(ISAS["amx"])[NAME], isas=(isa.name,))
+
+    @contextmanager
+    def emulated(*given, **knobs):
+        before = products.value
+        with kernel(*given, isa=isa.name, micro_kernel=NAME, **knobs) as run:
+            yield run
+        assert products.value > before
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ISAS, isa.name, isa)
+        patch.setattr(table, "TABLE", [*table.TABLE, row])
+        emulator.install()
+        yield emulated
+        emulator.uninstall()
+
+
+def dense(depth, columns):
+    net = Net()
+    x = net.input("x", noise(70, depth), [None, depth])
+    y = net.Add(net.MatMul(x, noise(depth, columns) / np.float32(depth**0.5)), noise(columns))
+    return net.model(net.Relu(y)), net.feeds
+
+
+@settings(max_examples=4)
+@given(st.sampled_from([5, 64, 100, 900]), st.sampled_from([7, 64, 90]), st.integers(1, 140))
+def test_a_product(split, depth, columns, rows):
+    model, feeds = dense(depth, columns)
+    cases = [(f, reference(model, f)) for f in (feeds, {"x": noise(rows, depth)})]
+    with split(model, feeds, "product", **TILE) as run:
+        assert_agrees(run, cases, TOLERANCE)
+
+
+def test_strassens_products(split):
+    model, feeds = dense(130, 128)
+    cases = [(f, reference(model, f)) for f in (feeds, {"x": noise(9, 130)})]
+    with split(model, feeds, "product", algorithm="strassen", **TILE) as run:
+        assert_agrees(run, cases, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("op", "weights", "attributes", "knobs"),
+    [
+        ("Conv", (40, 48, 3, 3), {"pads": [1] * 4}, {"tile": "2/3,2/3"}),
+        ("Conv", (32, 7, 3, 3), {"strides": [2, 2]}, {"tile": "1/1,1/1"}),
+        ("ConvTranspose", (48, 16, 4, 4), {"strides": [2, 2]}, {"tile": "3/2,3/2"}),
+        ("Conv", (40, 51, 1, 1), {}, {"algorithm": "planar"}),
+    ],
+)
+def test_a_convolution(split, op, weights, attributes, knobs):
+    net = Net()
+    x = net.input("x", noise(2, weights[op == "Conv"], 11, 13))
+    model = net.model(getattr(net, op)(x, noise(*weights), **attributes))
+    label, more = ("conv", {"late": 0, "units": 37}) if "tile" in knobs else ("product", {})
+    with split(model, net.feeds, label, **knobs, **more, **TILE) as run:
+        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_attention(split, is_transposed):
+    net = Net()
+    q, v = net.input("q", noise(2, 70, 40) / 6), net.input("v", noise(2, 301, 24))
+    k = net.input("k", noise(2, 301, 40) if is_transposed else noise(2, 40, 301))
+    k = net.Transpose(k, perm=[0, 2, 1]) if is_transposed else k
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(q, k)), v))
+    with split(model, net.feeds, "attention") as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+
+
+def test_keeps_its_precision_at_any_scale_and_declines_what_is_not_finite(split):
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", noise(40, 64)), noise(64, 32)))
+    with split(model, net.feeds, "product", **TILE) as run:
+        for scale in (1e-25, 1e30):
+            feeds = {"x": net.feeds["x"] * np.float32(scale)}
+            assert error(run(feeds), reference(model, feeds)) < TOLERANCE
+        for odd in (np.inf, np.nan, np.uint32(0x7FFFFFFF).view(np.float32), 3.4e38):
+            x = net.feeds["x"].copy()
+            x[39, 63] = odd
+            with pytest.raises(Exception, match="declined"):
+                run({"x": x})
+
+
+def layer(label):
+    net = Net()
+    if label == "product":
+        y = net.Conv(net.input("x", noise(1, 256, 14, 14)), noise(128, 256, 1, 1))
+    elif label == "conv":
+        y = net.Conv(net.input("x", noise(1, 64, 28, 28)), noise(64, 64, 3, 3))
+    else:
+        x = net.input("x", noise(2, 64, 64))
+        y = net.MatMul(net.Softmax(net.MatMul(x, x)), x)
+    return net.model(y), net.feeds
+
+
+@pytest.mark.parametrize("label", ["product", "conv", "attention"])
+def test_is_measured_first_and_its_loop_holds_twelve_products_for_eight_loads(label, tmp_path):
+    backend = backend_for("amx")
+    first, *others = offered(*layer(label), label, tmp_path, backend)
+    assert ("micro_kernel", NAME) in first.variant
+    assert others and all(("micro_kernel", "float32") in other.variant for other in others)
+    (tmp_path / "kernel.o").write_bytes(backend.compile(backend.call(first).code))
+    listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+    letters = {"tileloadd": "L", "tdpbf16ps": "P", "tilestored": "S", "ldtilecfg": "C"}
+    found = "".join(letters[name] for name in re.findall("|".join(letters), listing))
+    assert "LLLLPPPPLLPPPPLLPPPP" in found and found.count("C") == 1
+    assert "tilerelease" not in listing
+
+
+def test_is_not_offered_for_a_few_rows(tmp_path):
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", noise(4, 256)), noise(256, 256)))
+    candidates = offered(model, net.feeds, "product", tmp_path, backend_for("amx"))
+    assert {dict(c.variant)["micro_kernel"] for c in candidates} == {"float32"}
