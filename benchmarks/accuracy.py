@@ -7,9 +7,7 @@ Kokoro amplifies rounding, yet a 2% error in one kernel must be caught. Piper mu
 
 import sys
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
@@ -19,7 +17,6 @@ import numpy as np
 import collage
 from collage import rules
 from collage.backends.tvm import Tvm
-from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.graph.work import operations
 
@@ -42,12 +39,13 @@ class Planted(Tvm):
 
     def call(self, candidate: Any) -> Any:
         call = super().call(candidate)
-        operands = [o if isinstance(o, Value) else partial(self._scaled, o) for o in call.operands]
-        return replace(call, operands=operands)
+        weights, factor = call.inputs["weights"], np.float32(self.settings["factor"])
 
-    def _scaled(self, pack: Callable[[], Any]) -> Any:
-        packed = pack()
-        return packed * np.float32(self.settings["factor"]) if packed.dtype.kind == "f" else packed
+        def scaled() -> Any:
+            arrays = weights.arrays()
+            return {**arrays, "mix": arrays["mix"] * factor}
+
+        return replace(call, inputs={**call.inputs, "weights": replace(weights, arrays=scaled)})
 
 
 def with_planted_kernel(model: Any, inputs: Any, factor: float, **options: Any) -> collage.Result:

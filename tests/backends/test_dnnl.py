@@ -223,8 +223,8 @@ def test_blocks_of_16_channels_on_any_cpu(monkeypatch):
 
     def without_reorders(candidate):
         call = Dnnl(BACKEND.spec, replace(BACKEND.target, isa="avx512")).call(candidate)
-        assert call.blocked_output and call.blocked_operands == {1, 4}
-        return replace(call, blocked_operands=frozenset(), blocked_output=False)
+        assert call.blocked == {"input", "residual", "output"}
+        return replace(call, blocked=frozenset())
 
     net = Net()
     x, residual = net.input("x", noise(2, 32, 7, 9)), net.input("r", noise(2, 48, 5, 7))

@@ -132,4 +132,5 @@ def test_a_refusal_is_recorded_once_with_its_reason(partition):
     plan = partition("a=MatMul(x,y) b=Relu(a) c=Abs(b) d=Relu(c) e=Relu(d)", [table])
     assert regions(plan) == {"ab": "npu", "cde": "ort"}
     reason = "it has no multiply-accumulate work"
-    assert plan["refused"] == [{"backend": "npu", "nodes": ["d", "e"], "reason": reason}]
+    refusal = {"backend": "npu", "nodes": ["d", "e"], "reason": reason, "kind": "rejected"}
+    assert plan["refused"] == [refusal]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from collage.cli.main import main
-from collage.confirm import judge
+from collage.confirm import racing
 from collage.confirm.decide import wins
 from collage.confirm.race import TWIN, Times, combined, heats_of, run_race
 from collage.confirm.racing import Racing
@@ -84,7 +84,7 @@ def optimize(tmp_path, monkeypatch, capsys):
 def test_a_crowded_race_warns_and_is_not_remembered(optimize, monkeypatch):
     paces = [0.4, 1.2]
 
-    def race(racing, seconds, decides):
+    def race(self, seconds, decides):
         return Times({"ort": [1.0] * 7, TWIN: [1.0] * 7, "plan 1": [paces.pop(0)] * 7}, 0.5)
 
     monkeypatch.setattr(Racing, "run", race)
@@ -116,8 +116,8 @@ def pairs(contenders):
 
 def test_a_large_models_contenders_race_in_heats(optimize, monkeypatch):
     heats = []
-    monkeypatch.setattr(judge, "heats_of", pairs)
-    monkeypatch.setattr(judge, "combined", lambda raced: heats.extend(raced) or combined(raced))
+    monkeypatch.setattr(racing, "heats_of", pairs)
+    monkeypatch.setattr(racing, "combined", lambda raced: heats.extend(raced) or combined(raced))
     monkeypatch.setattr(Runner, "seconds_left", -3600)  # Such a model overruns its budget.
     optimize()
     raced = [set(heat.rounds) - {TWIN} for heat in heats]

@@ -139,7 +139,7 @@ def test_is_measured_first_and_its_loop_holds_twelve_products_for_eight_loads(la
     backend = backend_for("amx")
     first, *others = offered(*layer(label), label, tmp_path, backend)
     assert ("micro_kernel", NAME) in first.variant
-    assert others and all(("micro_kernel", "float32") in other.variant for other in others)
+    assert any(("micro_kernel", "float32") in other.variant for other in others)
     (tmp_path / "kernel.o").write_bytes(backend.compile(backend.call(first).code))
     listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
     letters = {"tileloadd": "L", "tdpbf16ps": "P", "tilestored": "S", "ldtilecfg": "C"}

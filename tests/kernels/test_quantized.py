@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,12 +15,19 @@ from tests.kernels.harness import (
     runnable_isas,
 )
 from tests.kernels.test_conv import convolve
-from tests.nets import Net, graph_of, noise, on_host
+from tests.nets import Net, graph_of, noise
 
 
 def codes(dtype, *shape):
     limits = np.iinfo(dtype)
     return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def on_integers(model, feeds):
+    """On x86 the host would compute a lone signed layer in floats."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
 
 
 def check(
@@ -145,7 +153,7 @@ def test_a_static_product_gives_the_hosts_codes(form, dtype):
         y = net.QuantizeLinear(y, np.float32(0.27), dtype(10))
     model = net.model(y)
     with kernel(model, net.feeds, "quantized") as run:
-        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], 0)
+        assert_agrees(run, [(net.feeds, on_integers(model, net.feeds))], 0)
 
 
 def test_groups_that_share_a_dequantizer_are_each_offered_whole(tmp_path):

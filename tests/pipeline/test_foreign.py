@@ -106,7 +106,7 @@ def test_what_replaces_blocked_kernels_is_right(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="2 of its kernels"):
         built, cover = buildable_here(plan, cover_of(plan, graph, backends), {"tvm": tvm})
     assert set(cover_of(built, graph, backends)) == set(cover)
-    kernels = [tvm.call(candidate).kernel for candidate in cover if not candidate.on_host]
+    kernels = [code for c in cover if not c.on_host for code in tvm.call(c).codes]
     toolchain = Toolchain(backends, {tvm.symbol(kernel): tvm.compile(kernel) for kernel in kernels})
     (step,) = write_steps(graph, cover, toolchain, tmp_path)
     assert step.library

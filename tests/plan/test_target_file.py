@@ -21,7 +21,7 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, encoding, newline):
         ("thread = 2", "Did you mean 'threads'"),
         ("[[backends]]", "Did you mean 'backend'"),
         ("threads = true", "whole number"),
-        ("isa = 'avx3'", "one of avx512"),
+        ("isa = 'avx3'", "one of amx, avx512"),
         ("ops = []", "belongs under"),
         ("[backend]\nname = 'a'", "double brackets"),
         ("[[backend]]\nops = []", "has no name"),

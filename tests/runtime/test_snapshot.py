@@ -105,7 +105,7 @@ def test_copies_have_no_names_and_go_with_their_session(tmp_path, monkeypatch):
     assert not list(temporary.iterdir())
     # The library is not loaded twice, and the model for the host takes no memory.
     assert "model.onnx.kernels" in mapped() <= {"model.onnx.data", "model.onnx.kernels"}
-    assert held() == ["source.onnx", "source.onnx.data"]
+    assert held() == ["model.onnx.kernels", "source.onnx", "source.onnx.data"]
     del session
     gc.collect()
     assert not mapped() and not held()

@@ -31,9 +31,11 @@ class Contender:
     outputs: Sequence[str]
 
     def size(self) -> int:
-        """The bytes of its steps' files."""
-        named = (p for p in self.folder.iterdir() for s in self.steps if p.name.startswith(s.file))
-        return sum(path.stat().st_size for path in named)
+        """About the bytes that it takes once loaded. Packing may double the kernels' weights."""
+        names = tuple(name for step in self.steps for name in (step.file, *step.needs))
+        files = (path for path in self.folder.iterdir() if path.name.startswith(names))
+        has_kernels = any(step.library for step in self.steps)
+        return sum(p.stat().st_size * (1 + (has_kernels and p.suffix == ".kernels")) for p in files)
 
     def load(self, threads: int) -> Run:
         return load_steps(self.folder, self.steps, self.outputs, threads)
@@ -67,7 +69,8 @@ class Times:
 
 def host_alone(bundle: Path, manifest: Manifest) -> Contender:
     inputs, outputs = ([a.name for a in side] for side in (manifest.inputs, manifest.outputs))
-    step = Step(HOST, manifest.source, inputs, outputs, custom_ops=manifest.custom_ops)
+    libraries, needs = manifest.custom_ops, manifest.source_needs
+    step = Step(HOST, manifest.source, inputs, outputs, custom_ops=libraries, needs=needs)
     return Contender(HOST, bundle, [step], outputs)
 
 

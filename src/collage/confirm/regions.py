@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from collage.backends.backend import EngineBackend
 from collage.bundle.steps import Toolchain, write_engine_step, write_host_step
 from collage.confirm.accuracy import describe, worst_error
@@ -18,10 +20,12 @@ from collage.graph.extract import extract, seed_random_ops, whole_model
 from collage.graph.graph import Graph
 from collage.graph.host import host_session, literal_session, with_outputs
 from collage.graph.memory import release_memory
+from collage.graph.region import Region
 from collage.graph.work import size_in_bytes
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Invalid, Wrong
 from collage.runtime import ort
+from collage.runtime.ort import Feeds
 from collage.runtime.steps import load_steps
 from collage.workers.local import JobFailed
 
@@ -107,7 +111,7 @@ def _batches(candidates: Sequence[Candidate], cases: Cases) -> Iterator[list[Can
         yield batch
 
 
-def _worst(cases: Cases, outputs: Sequence[Any], expected: Sequence[Any]) -> Finding:
+def _worst(cases: Cases, outputs: Sequence[Any], expected: Sequence[Any]) -> tuple[float, str]:
     pairs = zip(outputs, expected, strict=True)
     errors = [0.0 if found is None else worst_error(found, wanted) for found, wanted in pairs]
     worst = max(errors)
@@ -115,6 +119,29 @@ def _worst(cases: Cases, outputs: Sequence[Any], expected: Sequence[Any]) -> Fin
     if max(errors[: len(cases.samples)]) >= worst / 10:
         return worst, ""
     return worst, f"{untuned_text(cases.all[errors.index(worst)])} "
+
+
+def _modes(region: Region) -> list[dict[str, str]]:
+    """The host's settings, under one of which a region must give its results.
+
+    On x86 the host multiplies signed codes as integers only where it has quantised them itself.
+    Cut out of its model, such a layer would run in floats, and round its near-ties otherwise.
+    """
+    is_signed = any(value.dtype == np.int8 for value in region.inputs)
+    return [{}, {"session.qdqisint8allowed": "1"}] if is_signed else [{}]
+
+
+def _on_host(
+    region: Region, inputs: Sequence[Feeds], threads: int, settings: Mapping[str, str]
+) -> list[Any]:
+    options = ort.session_options(threads)
+    for key, value in {"session.force_spinning_stop": "1", **settings}.items():
+        options.add_session_config_entry(key, value)
+    session = host_session(extract(region), region.graph.folder, options)
+    outputs = [session.run(None, feeds) for feeds in inputs]
+    del session  # The region may be the whole of a large model.
+    release_memory()
+    return outputs
 
 
 def _errors(
@@ -145,12 +172,7 @@ def _errors(
             inputs = [
                 {value.name: values[value.name] for value in region.inputs} for values in tensors
             ]
-            options = ort.session_options(threads)
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            reference = host_session(extract(region), graph.folder, options)
-            expected = [reference.run(None, x) for x in inputs]
-            del reference  # The region may be the whole of a large model.
-            release_memory()
+            references = [_on_host(region, inputs, threads, setting) for setting in _modes(region)]
             try:
                 if isinstance(backend, EngineBackend):
                     step = write_engine_step(extract(region), graph, backend, path)
@@ -159,7 +181,8 @@ def _errors(
                         extract(region), graph, [candidate], toolchain, library, path
                     )
                 run = load_steps(folder, [step], step.outputs, threads)
-                findings.append(_worst(cases, cases.outputs(run, inputs), expected))
+                outputs = cases.outputs(run, inputs)
+                findings.append(min(_worst(cases, outputs, expected) for expected in references))
                 del run
             except OSError:
                 raise

@@ -39,7 +39,7 @@ class Step:
     loader: str | None = None  # "module:function"
     library: str | None = None  # of kernels; the host has then optimised the file already
     custom_ops: list[str] = field(default_factory=list)  # the user's own libraries
-    needs: list[str] = field(default_factory=list)  # the shared libraries that `library` calls
+    needs: list[str] = field(default_factory=list)  # other files, such as what `library` calls
     cross_built: bool = False  # on another kind of CPU, whose host could not optimise the file
 
     @property
