@@ -2,10 +2,13 @@
 
 import re
 
+from collage.plan.machine import ISAS
+
 
 def with_section(page: str, isa: str, text: str) -> str:
-    """The other sections stay as they are."""
+    """The other sections stay as they are. Those that are not a CPU's come last."""
     head, *rest = re.split(r"^## (.*)$", page, flags=re.MULTILINE)
     sections = dict(zip(rest[::2], rest[1::2], strict=True)) | {isa: text}
-    parts = (f"## {name}\n\n{sections[name].strip()}" for name in sorted(sections))
+    names = sorted(sections.keys() & ISAS) + [name for name in sections if name not in ISAS]
+    parts = (f"## {name}\n\n{sections[name].strip()}" for name in names)
     return "\n\n".join([head.strip(), *parts]) + "\n"

@@ -27,3 +27,4 @@ def test_a_run_replaces_only_the_results_of_its_kind_of_cpu():
     page = with_section("# Results\n\n## avx512\n\nold\n\n### Part\n\nold\n", "avx2", "first")
     page = with_section(page, "avx512", "second")
     assert page == "# Results\n\n## avx2\n\nfirst\n\n## avx512\n\nsecond\n"
+    assert with_section("# R\n\n## Method\n\nm\n", "amx", "a").endswith("a\n\n## Method\n\nm\n")
