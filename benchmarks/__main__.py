@@ -4,9 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+from benchmarks.budgets import measure_budgets
 from benchmarks.measure import measure
-from benchmarks.menagerie import NAMES, build
-from benchmarks.report import SETTINGS, write_report
+from benchmarks.menagerie import NAMES, build, corpus
+from benchmarks.report import BUDGETS, SETTINGS, write_report
 from collage.plan.machine import this_isa
 
 RESULTS = Path("build/benchmark", this_isa().name)
@@ -15,12 +16,13 @@ RESULTS = Path("build/benchmark", this_isa().name)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(NAMES))
-    parser.add_argument("--setting", choices=SETTINGS, action="append")
+    parser.add_argument("--setting", choices=[*SETTINGS, BUDGETS], action="append")
     parser.add_argument("--report-only", action="store_true", help="use the results so far")
     parser.add_argument("--no-baselines", action="store_true", help="skip Greedy and No kernels")
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    for key in [] if arguments.report_only else arguments.setting or SETTINGS:
+    keys = [] if arguments.report_only else arguments.setting or [*SETTINGS, BUDGETS]
+    for key in (key for key in keys if key in SETTINGS):
         setting = SETTINGS[key]
         for name in arguments.names or setting.models:
             print(f"{name}: {setting.title}", flush=True)
@@ -30,6 +32,11 @@ def main() -> None:
             )
             (RESULTS / f"{key}-{name}.json").write_text(json.dumps(row, indent=1))
             print(f"{name}: {row['speedup']['value']:.2f}x {row['rival']}", flush=True)
+    for name in arguments.names or corpus.NAMES if BUDGETS in keys else ():
+        if name in corpus.NAMES:
+            print(f"{name}: under accuracy budgets", flush=True)
+            row = measure_budgets(build(name), threads=2)
+            (RESULTS / f"{BUDGETS}-{name}.json").write_text(json.dumps(row, indent=1))
     write_report(RESULTS, Path("docs"))
 
 

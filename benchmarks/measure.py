@@ -69,8 +69,8 @@ def measure(entry: Entry, *, threads: int, batch: int, baselines: bool) -> dict[
             "shares": report["shares"],
             "search": report["search"],
             "notes": report["notes"],
-            "footprint": _footprint(bundles[COLLAGE], tune, threads),
-            "host_footprint": _footprint(entry.model, tune, threads),
+            "footprint": footprint(bundles[COLLAGE], tune, threads),
+            "host_footprint": footprint(entry.model, tune, threads),
         }
         row["warm"], again = command("optimize", *options, "-o", folder / "again")
         row["measured_again"] = again["search"]["measured"]
@@ -95,7 +95,7 @@ def command(*words: object) -> tuple[float, Any]:
     return time.monotonic() - start, json.loads(output)
 
 
-def _footprint(path: Path, sample: Path, threads: int) -> Any:
+def footprint(path: Path, sample: Path, threads: int) -> Any:
     line = [sys.executable, "-c", _FOOTPRINT, str(path), str(sample), str(threads)]
     return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
 

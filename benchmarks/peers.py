@@ -33,7 +33,9 @@ def onnxruntime_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run
     return lambda feeds: session.run(None, feeds)
 
 
-def openvino_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run:
+def openvino_peer(
+    model: Path, samples: Sequence[Feeds], threads: int, *, is_exact: bool = True
+) -> Run:
     import openvino
 
     from collage.runtime.openvino import configuration
@@ -42,7 +44,9 @@ def openvino_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run:
     network = core.read_model(model)
     if shapes := _fixed_shapes(samples):
         network.reshape(shapes)
-    request = core.compile_model(network, "CPU", configuration(threads)).create_infer_request()
+    precisions = () if is_exact else ("INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
+    settings = {key: x for key, x in configuration(threads).items() if key not in precisions}
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 

@@ -2,17 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from benchmarks.budget_tables import budget_tables
 from benchmarks.measure import BACKENDS, COLLAGE, GREEDY, HOST, NO_KERNELS
-from benchmarks.menagerie import NAMES
+from benchmarks.menagerie import NAMES, corpus
 from benchmarks.peers import PEERS
-from benchmarks.sections import with_section
+from benchmarks.sections import table, with_section
 from collage.plan.target import Target
 
 Rows = Mapping[str, Mapping[str, Any]]
@@ -26,6 +27,7 @@ class Setting:
     models: Sequence[str]
 
 
+BUDGETS = "budgets"  # a setting of another kind
 SETTINGS = {
     "main": Setting("2 threads, batch 1", 2, 1, NAMES),
     "one-thread": Setting("1 thread, batch 1", 1, 1, ("resnet18", "minilm")),
@@ -40,8 +42,7 @@ def write_report(results: Path, docs: Path) -> None:
     )
     parts = [f"{target.cpu}; {engines}."]
     for key, setting in SETTINGS.items():
-        paths = {name: results / f"{key}-{name}.json" for name in NAMES}
-        rows = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+        rows = _rows(results, key, NAMES)
         if rows:
             raced = {column for row in rows.values() for column in row["cells"]}
             columns = [c for c in (*PEERS, GREEDY, NO_KERNELS, COLLAGE) if c in raced]
@@ -61,19 +62,21 @@ def write_report(results: Path, docs: Path) -> None:
             ]
             if not missing:
                 _draw(rows, target.isa, docs / "speedup.svg")
+    if lowered := _rows(results, BUDGETS, corpus.NAMES):
+        parts += budget_tables(lowered)
     if cold := sorted(results.glob("cold-*/runs.json")):
         parts += ["### Five cold runs", _cold_table(cold)]
     page = docs / "results.md"
     page.write_text(with_section(page.read_text(), target.isa, "\n\n".join(parts)))
 
 
+def _rows(results: Path, key: str, names: Sequence[str]) -> Rows:
+    paths = {name: results / f"{key}-{name}.json" for name in names}
+    return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+
+
 def _mean(rows: Rows) -> float:
     return geometric_mean(row["speedup"]["value"] for row in rows.values())
-
-
-def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(headings) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, rule, *lines))
 
 
 def _speed_table(rows: Rows, columns: Sequence[str]) -> str:
@@ -94,7 +97,7 @@ def _speed_table(rows: Rows, columns: Sequence[str]) -> str:
         ]
 
     headings = ["ms a call", *columns, "Speed-up", "Interval", "Over", "Error"]
-    return _table(headings, (line(name, row) for name, row in rows.items()))
+    return table(headings, (line(name, row) for name, row in rows.items()))
 
 
 def _accuracy_table(rows: Rows) -> str:
@@ -107,7 +110,7 @@ def _accuracy_table(rows: Rows) -> str:
         return [name, rule["measure"], *cells]
 
     headings = ["", "Measure", "Itself", "Limit", *columns]
-    return _table(headings, (line(name, row) for name, row in rows.items()))
+    return table(headings, (line(name, row) for name, row in rows.items()))
 
 
 def _cold_table(paths: Sequence[Path]) -> str:
@@ -117,16 +120,16 @@ def _cold_table(paths: Sequence[Path]) -> str:
     rows = {path.parent.name.removeprefix("cold-"): json.loads(path.read_text()) for path in paths}
     runs = list(next(iter(rows.values())))
     lines = ([name, *(cell(row[run]) for run in runs)] for name, row in rows.items())
-    return _table(["Over ONNX Runtime, behind the best, search", *runs], lines)
+    return table(["Over ONNX Runtime, behind the best, search", *runs], lines)
 
 
 def _share_table(rows: Rows) -> str:
     def line(name: str, shares: Mapping[str, float]) -> list[str]:
         return [name, *(f"{shares[b]:.0%}" if b in shares else "" for b in BACKENDS)]
 
-    table = _table(["", *BACKENDS], (line(name, row["shares"]) for name, row in rows.items()))
+    shares = table(["", *BACKENDS], (line(name, row["shares"]) for name, row in rows.items()))
     idle = [f"`{b}`" for b in BACKENDS if all(b not in row["shares"] for row in rows.values())]
-    return f"{table}\n\nWins nowhere: {', '.join(idle)}." if idle else table
+    return f"{shares}\n\nWins nowhere: {', '.join(idle)}." if idle else shares
 
 
 def _cost_table(rows: Rows) -> str:
@@ -153,7 +156,7 @@ def _cost_table(rows: Rows) -> str:
         "Load, s (bundle / ORT)",
         "Peak MB (bundle / ORT)",
     ]
-    return _table(headings, (line(name, row) for name, row in rows.items()))
+    return table(headings, (line(name, row) for name, row in rows.items()))
 
 
 def _draw(rows: Rows, isa: str, path: Path) -> None:

@@ -5,6 +5,7 @@ only to be built, not to be reused:
 
     minilm, minilm_int8    tokenizers
     bert, gpt2, whisper    torch, transformers
+    vit                    the same
     kokoro                 npm, to fetch a voice
 """
 

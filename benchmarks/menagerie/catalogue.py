@@ -29,10 +29,11 @@ RECIPES: dict[str, Callable[[], Specimen]] = {
     "piper": speech.piper,
     "kokoro": speech.kokoro,
     "mnist": vision.mnist,
+    "vit": vision.vit,
 }
 
-# mnist is for quick tests: it is too small to be worth timing.
-NAMES = tuple(name for name in RECIPES if name != "mnist")
+# mnist is for quick tests: it is too small to be worth timing. vit runs only under budgets.
+NAMES = tuple(name for name in RECIPES if name not in ("mnist", "vit"))
 
 
 @dataclass(frozen=True)

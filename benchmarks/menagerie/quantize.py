@@ -8,7 +8,13 @@ import onnx
 from .specimen import Sample
 
 
-def quantize(model: onnx.ModelProto, calibration: list[Sample]) -> onnx.ModelProto:
+def quantize(
+    model: onnx.ModelProto,
+    calibration: list[Sample],
+    *,
+    reduce_range: bool = True,
+    ops: list[str] | None = None,
+) -> onnx.ModelProto:
     """Return the model in QDQ form, with the settings that ONNX Runtime recommends for x86."""
     from onnxruntime import quantization
 
@@ -30,6 +36,7 @@ def quantize(model: onnx.ModelProto, calibration: list[Sample]) -> onnx.ModelPro
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
             per_channel=True,
-            reduce_range=True,  # 7-bit weights, or the products saturate on CPUs without VNNI
+            reduce_range=reduce_range,  # Without VNNI, only 7-bit weights never saturate.
+            op_types_to_quantize=ops,
         )
         return onnx.load(quantized)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,20 @@ SENTENCES = (
     "nˈoʊbɑːdi nˈuː hˌuː hæd plˈæntᵻd ðɪ ˈoʊld ˈæpəl tɹˈiːz.",
 )
 
+PIPER, WHISPER = "rhasspy/piper-voices", "openai/whisper-tiny"
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PIPER_LEAD_IN = "ðˈɛn hiː sˈɛd, "  # "Then he said": Piper talks faster than Kokoro
 PIPER_RATE = 22_050  # Hz
 KOKORO_VOICES = "kokoro-js@1.2.1"
 
 
 def piper() -> Specimen:
-    repo = "rhasspy/piper-voices"
-    file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    ids = _json(repo, f"{file}.json")["phoneme_id_map"]
+    tune, *races = for_piper(SENTENCES)
+    return Specimen(onnx.load(hf_hub_download(PIPER, PIPER_VOICE)), PIPER, tune, races)
+
+
+def for_piper(sentences: Sequence[str]) -> list[Sample]:
+    ids = _json(PIPER, f"{PIPER_VOICE}.json")["phoneme_id_map"]
 
     def encode(sentence: str) -> Sample:
         # Piper expects start and end marks, and a pad between every two symbols.
@@ -52,8 +58,7 @@ def piper() -> Specimen:
             "scales": np.array([0, 1, 0], np.float32),  # no noise, so that runs can be compared
         }
 
-    tune, *races = map(encode, SENTENCES)
-    return Specimen(onnx.load(hf_hub_download(repo, file)), repo, tune, races)
+    return list(map(encode, sentences))
 
 
 def kokoro() -> Specimen:
@@ -74,13 +79,23 @@ def kokoro() -> Specimen:
 
 def whisper() -> Specimen:
     """The encoder of Whisper tiny, listening to Piper."""
-    from transformers import WhisperFeatureExtractor, WhisperModel
+    from transformers import WhisperModel
 
-    repo = "openai/whisper-tiny"
-    extractor = WhisperFeatureExtractor.from_pretrained(repo)
+    voice = piper()
+    speech = run(voice.model, voice.tune, *voice.races)
+    tune, race = for_whisper([speech[:2], speech[2:]])
+    encoder = WhisperModel.from_pretrained(WHISPER, attn_implementation="eager").encoder
+    return Specimen(export(encoder, "last_hidden_state", {}, tune, race), WHISPER, tune, [race])
+
+
+def for_whisper(recordings: Sequence[Sequence[Array]]) -> list[Sample]:
+    """Each recording is some of Piper's utterances."""
+    from transformers import WhisperFeatureExtractor
+
+    extractor = WhisperFeatureExtractor.from_pretrained(WHISPER)
     rate = extractor.sampling_rate
 
-    def hear(*utterances: Array) -> Sample:
+    def hear(utterances: Sequence[Array]) -> Sample:
         wave = np.concatenate(utterances, axis=None)
         # Cutting the spectrum short resamples without aliasing.
         wave = np.fft.irfft(
@@ -89,11 +104,7 @@ def whisper() -> Specimen:
         features = extractor(wave, sampling_rate=rate, return_tensors="np")["input_features"]
         return {"input_features": np.ascontiguousarray(features, np.float32)}
 
-    voice = piper()
-    speech = run(voice.model, voice.tune, *voice.races)
-    tune, race = hear(*speech[:2]), hear(*speech[2:])
-    encoder = WhisperModel.from_pretrained(repo, attn_implementation="eager").encoder
-    return Specimen(export(encoder, "last_hidden_state", {}, tune, race), repo, tune, [race])
+    return list(map(hear, recordings))
 
 
 def _json(repo: str, file: str) -> Any:

@@ -1,5 +1,7 @@
 """Transformers that read English."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
@@ -70,6 +72,13 @@ def _minilm(file: str) -> Specimen:
 
 def _samples(repo: str, *inputs: str) -> list[Sample]:
     """Return the tuning sample, then the races."""
+    return encoded(
+        repo, inputs, [(TUNE_TEXT, TUNE_LENGTH), *((RACE_TEXT, n) for n in RACE_LENGTHS)]
+    )
+
+
+def encoded(repo: str, inputs: Sequence[str], texts: Iterable[tuple[str, int]]) -> list[Sample]:
+    """Return each text, cut to its number of tokens."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
@@ -86,7 +95,7 @@ def _samples(repo: str, *inputs: str) -> list[Sample]:
         }
         return {name: np.array([fields[name]], np.int64) for name in inputs}
 
-    return [encode(TUNE_TEXT, TUNE_LENGTH), *(encode(RACE_TEXT, n) for n in RACE_LENGTHS)]
+    return [encode(*each) for each in texts]
 
 
 def _padded_pair(sample: Sample) -> Sample:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from .checkpoints import resnet_weights
+from .export import export
 from .network import Network
 from .pictures import pictures
 from .quantize import quantize
@@ -37,6 +38,15 @@ def resnet18() -> Specimen:
 
 def resnet50() -> Specimen:
     return _trained_resnet("microsoft/resnet-50", _bottleneck, (3, 4, 6, 3))
+
+
+def vit() -> Specimen:
+    from transformers import ViTForImageClassification
+
+    repo = "google/vit-base-patch16-224"
+    module = ViTForImageClassification.from_pretrained(repo, attn_implementation="eager")
+    tune, race = ({"pixel_values": image[None]} for image in pictures(2, 3, 224, 224))
+    return Specimen(export(module, "logits", {}, tune, race), repo, tune, [race])
 
 
 def resnet50_int8() -> Specimen:

@@ -13,7 +13,7 @@
 atomic_long products;  // how many tile products have run
 
 static __thread struct { uint8_t palette, start_row, reserved[14]; uint16_t bytes[16]; uint8_t rows[16]; } configuration;
-static __thread union { uint8_t bytes[64]; uint16_t halves[32]; float floats[16]; } tiles[8][16];
+static __thread union { uint8_t bytes[64]; uint16_t halves[32]; float floats[16]; int32_t sums[16]; } tiles[8][16];
 static struct sigaction previous;
 
 static const int REGISTERS[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
@@ -30,14 +30,19 @@ static float widened(uint16_t half) {
   return flushed(x.number);
 }
 
-static void multiply(int sums, int left, int right) {
+static void multiply(int sums, int left, int right, int are_bytes) {
   require(sums != left && sums != right && left != right);
   require(configuration.rows[sums] == configuration.rows[left]);
   require(configuration.bytes[sums] == configuration.bytes[right]);
   require(configuration.bytes[left] == 4 * configuration.rows[right]);
   for (int row = 0; row < configuration.rows[sums]; row++)
-    for (int depth = 0; depth < configuration.bytes[left] / 2; depth++)
+    for (int depth = 0; depth < configuration.bytes[left] / (2 - are_bytes); depth++)
       for (int column = 0; column < configuration.bytes[sums] / 4; column++) {
+        if (are_bytes) {
+          int8_t x = tiles[left][row].bytes[depth], y = tiles[right][depth / 4].bytes[4 * column + depth % 4];
+          tiles[sums][row].sums[column] += x * y;
+          continue;
+        }
         float x = widened(tiles[left][row].halves[depth]);
         float y = widened(tiles[right][depth / 2].halves[2 * column + depth % 2]);
         float *sum = &tiles[sums][row].floats[column];
@@ -83,7 +88,8 @@ static void carry_out(int signal, siginfo_t *info, void *context) {
       }
       break;
     case 0x5C2:  // tdpbf16ps
-      multiply(tile, base, ~code[2] >> 3 & 15);
+    case 0x5E3:  // tdpbssd
+      multiply(tile, base, ~code[2] >> 3 & 15, operation == 0x5E3);
       break;
     default:
       abort();

@@ -12,6 +12,7 @@ import onnx
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from collage.backends.backend import rungs_of
 from collage.backends.tvm import Tvm
 from collage.bundle.steps import Toolchain, write_steps
 from collage.confirm.accuracy import error
@@ -21,6 +22,8 @@ from collage.kernels.codegen.gemm.units import VectorUnit
 from collage.plan.candidate import Candidate
 from collage.plan.machine import ISAS, can_run, this_isa
 from collage.plan.target import BackendSpec, Target
+from collage.precision.budget import budget_for
+from collage.precision.calibration import calibrate
 from collage.rules import Offer
 from collage.runtime.steps import load_steps
 from tests.nets import graph_of
@@ -34,16 +37,29 @@ def backend_for(isa=None):
     return Tvm(BackendSpec("tvm"), target)
 
 
-def offered(model, feeds, label, folder, backend):
-    """The variants of the kernel that takes the whole model."""
-    offer = Offer(Region.whole(graph_of(model, feeds, folder)), label)
+def offered(model, feeds, label, folder, backend, rung=""):
+    """The variants of the kernel that takes the whole model: the exact ones, or a rung's."""
+    graph = graph_of(model, feeds, folder)
+    if rung:
+        budget = budget_for("error=1", graph)
+        graph = replace(
+            graph, calibration=calibrate(graph, range(len(graph.nodes)), [feeds], budget, 1)
+        )
+    offer = Offer(Region.whole(graph), label)
     assert offer in backend.rule().offers(offer.region)
-    assert backend.check(offer) is None
-    return [Candidate(offer.region, "tvm", label, variant) for variant in backend.variants(offer)]
+    assert (reason := backend.check(offer)) is None, reason
+    variants = rungs_of(backend, offer) if rung else backend.variants(offer)
+    candidates = (Candidate(offer.region, "tvm", label, variant) for variant in variants)
+    return [candidate for candidate in candidates if candidate.rung.partition(" ")[0] == rung]
+
+
+def refusal(model, feeds, label, folder):
+    """Why a family does not take the whole model. None if it does."""
+    return backend_for().check(Offer(Region.whole(graph_of(model, feeds, folder)), label))
 
 
 @contextmanager
-def kernel(model, feeds, label, variant=0, isa=None, **knobs):
+def kernel(model, feeds, label, variant=0, isa=None, rung="", **knobs):
     """A function from feeds to the output. A declined call raises: nothing falls back here.
 
     `variant` counts among those that have the given knobs, or is what `ANY_VARIANT` gives. For a
@@ -52,7 +68,7 @@ def kernel(model, feeds, label, variant=0, isa=None, **knobs):
     backend = backend_for(isa)
     with _without_foreign_blocks(backend.target.isa), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        candidates = offered(model, feeds, label, folder, backend)
+        candidates = offered(model, feeds, label, folder, backend, rung)
         # A test's tolerance is that of the micro-kernel which it names, and else float32's.
         is_split = [("micro_kernel", "split_bfloat16") in c.variant for c in candidates]
         candidates = [c for c, split in zip(candidates, is_split, strict=True) if not split]
@@ -110,6 +126,7 @@ def emulated(isa, monkeypatch):
     monkeypatch.setitem(ISAS, name, replace(this_isa(), name=name, block=0, **wanted))
     # Its bytes have the other's sign and weights, and are multiplied in the plain form.
     rows = [row for row in table.TABLE if isa in row.isas and row.weights == "int8x4"]
+    rows = [row for row in rows if type(row.unit) is VectorUnit]
     plain = [replace(row, isas=(name,), unit=VectorUnit(table.plain_dot)) for row in rows]
     monkeypatch.setattr(table, "TABLE", [*plain, *table.TABLE])
     return name

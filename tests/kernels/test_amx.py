@@ -1,4 +1,4 @@
-"""Split bfloat16 in every family. Without AMX, its instructions trap into `amx_emulator.c`."""
+"""Split bfloat16 and the rungs on AMX. Without AMX, its instructions trap into `amx_emulator.c`."""
 
 import ctypes
 import platform
@@ -18,6 +18,7 @@ from collage.kernels.codegen.gemm import table
 from collage.kernels.library import c_compiler
 from collage.plan.machine import ISAS, this_isa
 from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
+from tests.kernels.test_rungs import assert_rounds
 from tests.nets import Net, noise, on_host
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
@@ -28,29 +29,33 @@ TILE = {"rows": 32, "vectors": 2}
 
 @pytest.fixture(scope="module")
 def split(tmp_path_factory):
-    """Like `kernel`, with this micro-kernel."""
+    """Like `kernel`, with this micro-kernel unless a rung is given."""
+
+    def chosen(knobs):
+        return knobs if "rung" in knobs else {"micro_kernel": NAME, **knobs}
+
     if this_isa().name == "amx":
-        yield lambda *given, **knobs: kernel(*given, micro_kernel=NAME, **knobs)
+        yield lambda *given, **knobs: kernel(*given, **chosen(knobs))
         return
     path, own = tmp_path_factory.mktemp("amx") / "emulator.so", this_isa()
     source = Path(__file__).with_name("amx_emulator.c")
     subprocess.run([*c_compiler(), "-O2", "-shared", "-fPIC", source, "-o", path], check=True)
     emulator = ctypes.CDLL(str(path))
     products = ctypes.c_long.in_dll(emulator, "products")
-    features = (*own.features, "amx_tile", "amx_bf16")
+    features = (*own.features, "amx_tile", "amx_bf16", "amx_int8")
     isa = replace(own, name="emulated amx", lanes=16, registers=32, block=0, features=features)
-    row = replace(table.micro_kernels(ISAS["amx"])[NAME], isas=(isa.name,))
+    rows = [replace(row, isas=(isa.name,)) for row in table.TABLE if row.isas == ("amx",)]
 
     @contextmanager
     def emulated(*given, **knobs):
         before = products.value
-        with kernel(*given, isa=isa.name, micro_kernel=NAME, **knobs) as run:
+        with kernel(*given, isa=isa.name, **chosen(knobs)) as run:
             yield run
         assert products.value > before
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ISAS, isa.name, isa)
-        patch.setattr(table, "TABLE", [*table.TABLE, row])
+        patch.setattr(table, "TABLE", [*table.TABLE, *rows])
         emulator.install()
         yield emulated
         emulator.uninstall()
@@ -153,3 +158,12 @@ def test_is_not_offered_for_a_few_rows(tmp_path):
     model = net.model(net.MatMul(net.input("x", noise(4, 256)), noise(256, 256)))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for("amx"))
     assert {dict(c.variant)["micro_kernel"] for c in candidates} == {"float32"}
+
+
+@pytest.mark.parametrize("label", ["product", "conv", "attention"])
+@pytest.mark.parametrize("rung", ["two_bytes", "bfloat16", "int8"])
+def test_a_rung(split, rung, label):
+    model, feeds = dense(300, 70) if label == "product" else layer(label)
+    feeds = {"x": feeds["x"] / (3 if label == "attention" else 1)}
+    with split(model, feeds, label, rung=rung) as run:
+        assert_rounds(run(feeds), on_host(model, feeds)[0], rung)

@@ -73,6 +73,10 @@ class Backend(ABC):
         """The implementations that compete for a region that passed `check`, likeliest first."""
         return [()]
 
+    def _rungs(self, offer: Offer) -> Sequence[Variant]:
+        """Its variants of a lower precision, each with the knob `rung`. Not for plug-ins."""
+        return ()
+
 
 class EngineBackend(Backend):
     """Takes a region as a model of its own."""
@@ -85,6 +89,10 @@ class EngineBackend(Backend):
     @abstractmethod
     def compile(self, model: Path, destination: Path) -> None:
         """Write the file for the loader. The model's weights may lie in a file beside it."""
+
+    def _at_rung(self, rung: str) -> EngineBackend:
+        """The backend that compiles and loads in that precision."""
+        return self
 
 
 class KernelBackend(Backend):
@@ -120,6 +128,14 @@ class KernelBackend(Backend):
     @abstractmethod
     def link(self, objects: Mapping[str, bytes], folder: Path, needs: Sequence[Path]) -> Library:
         """The objects may be those of any kernel backend."""
+
+
+def rungs_of(backend: Backend, offer: Offer) -> Sequence[Variant]:
+    return backend._rungs(offer)
+
+
+def at_rung(backend: EngineBackend, rung: str) -> EngineBackend:
+    return backend._at_rung(rung)
 
 
 Backends = Mapping[str, Backend]  # by name, in order of preference

@@ -37,6 +37,10 @@ class FamilyBackend(KernelBackend):
         all_knobs = self.families()[offer.label].variants(offer.region, self.target)
         return [tuple(sorted(knobs.items())) for knobs in all_knobs]
 
+    def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
+        all_knobs = self.families()[offer.label].rungs(offer.region, self.target)
+        return [tuple(sorted(knobs.items())) for knobs in all_knobs]
+
     def call(self, candidate: Candidate) -> Call:
         family = self.families()[candidate.label]
         call = family.call(candidate.region, dict(candidate.variant), self.target)

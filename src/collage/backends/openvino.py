@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from collage.backends.backend import EngineBackend, has_plain_tensors
 from collage.backends.engines import border_problem, large_regions
 from collage.graph.graph import Graph, Node, Value, is_random
 from collage.graph.region import Region
+from collage.plan.candidate import Variant
+from collage.plan.machine import features
 
 # Ops are listed, not barred: it ignores attributes that it does not know, and many rarer ops are
 # wrong at their edges (a ReduceMax of -inf, a Mod by inf, the rounding of QuantizeLinear).
@@ -46,6 +48,7 @@ _NEAR, _SAME = 0.025, 1e-5
 class OpenVino(EngineBackend):
     distribution = "openvino"
     loader = "collage.runtime.openvino:load"
+    _precision = "f32"
 
     def rule(self) -> rules.Rule:
         def supported(scope: Region) -> list[rules.Offer]:
@@ -60,6 +63,13 @@ class OpenVino(EngineBackend):
             return "the rank of one of its inputs is not proven"
         return border_problem(region)
 
+    def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
+        is_here = self.target.is_this_machine and "avx512_bf16" in features()
+        return [(("rung", "bfloat16"),)] if is_here or self.target.isa == "amx" else []
+
+    def _at_rung(self, rung: str) -> EngineBackend:
+        return _InBfloat16(self.spec, self.target) if rung else self
+
     def compile(self, model: Path, destination: Path) -> None:
         import openvino
 
@@ -70,8 +80,15 @@ class OpenVino(EngineBackend):
         network = core.read_model(model)
         _replace_is_inf(network)
         add_guard(network)
-        compiled = core.compile_model(network, "CPU", configuration(self.target.threads))
-        destination.write_bytes(compiled.export_model().getvalue())
+        settings = configuration(self.target.threads, self._precision)
+        destination.write_bytes(
+            core.compile_model(network, "CPU", settings).export_model().getvalue()
+        )
+
+
+class _InBfloat16(OpenVino):
+    loader = "collage.runtime.openvino:load_bfloat16"
+    _precision = "bf16"
 
 
 def _replace_is_inf(network: Any) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from collage.backends.backend import Backends, EngineBackend, KernelBackend
+from collage.backends.backend import Backends, EngineBackend, KernelBackend, at_rung
 from collage.bundle.host_step import write_with_kernels
 from collage.graph.custom_ops import copy_custom_ops
 from collage.graph.extract import extract, model_of, whole_model
@@ -51,7 +51,7 @@ def write_steps(
     placed = [candidate for candidate in placed if not candidate.on_host]
     library = toolchain.link(folder)
     engines = {
-        position: backend
+        position: at_rung(backend, candidate.rung)
         for position, candidate in enumerate(placed)
         if isinstance(backend := toolchain.backends[candidate.backend], EngineBackend)
     }

@@ -68,6 +68,7 @@ def _optimize(arguments: Namespace) -> Outcome:
     def show() -> None:
         terminal.print_summary(of_race(comparison, result.plan), result.notes)
         terminal.print_comparison(comparison, result.notes)
+        terminal.print_frontier(result.plan)
         terminal.print_shares(result.plan)
         terminal.print_search(result.plan)
         print(f"Wrote {arguments.output}")
@@ -80,6 +81,7 @@ def _optimize(arguments: Namespace) -> Outcome:
         "estimated_cost": result.plan.estimated_cost,
         "search": asdict(result.plan.search),
         "notes": result.notes,
+        "accuracy": result.plan.accuracy and asdict(result.plan.accuracy),
     }
     return document, show
 

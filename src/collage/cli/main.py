@@ -61,6 +61,13 @@ def _add_search_options(command: argparse.ArgumentParser) -> None:
         help="a region's largest error, of its peak (default: 1e-4)",
     )
     add(
+        "--accuracy",
+        action="append",
+        metavar="[GLOB:]METRIC=VALUE",
+        help="allow lower precisions within error, cosine, top1 or kl, such as cosine=0.999; "
+        "repeatable, and needs at least 8 real samples",
+    )
+    add(
         "--pin",
         action="append",
         metavar="GLOB=BACKEND",

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from collage.cost.timing import Ratio
+from collage.plan.accuracy import Score
 from collage.plan.decode import decoded
 from collage.workers.crowding import CROWDED
 
@@ -29,10 +30,11 @@ class Comparison:
     noise: Ratio  # of the host against itself
     rounds: int
     error_limit: float
-    error_rule: str  # "tolerance" or "noise"
+    error_rule: str  # "tolerance", "noise" or "budget"
     crowding: float = 0.0  # the share of the needed cores that other programs took
     mixes: list[Entry] = field(default_factory=list)  # those that were built and not kept
     host_error: float = 0.0  # of the host against itself, when its rounding is disturbed
+    scores: tuple[Score, ...] = ()  # of a bundle that an accuracy budget judges
 
     @property
     def amplifies_rounding(self) -> bool:

@@ -1,8 +1,8 @@
 """Costs do not quite add up, so the best covers and each single engine race end to end."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -79,15 +79,16 @@ def confirm(
     *,
     tolerance: float,
     obey: bool,
+    budgeted: Collection[str] = (),
 ) -> Verdict:
     """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right.
 
-    A clear win on a quiet machine is remembered, and not raced again.
+    A clear win on a quiet machine is remembered, and not raced again. A cover with rungs has
+    been scored already, so its `budgeted` outputs only have to be sound.
     """
     graph, runner = workload.graph, workload.runner
     contexts = [runner.context(name) for name in runner.backends]
-    stored = [list(map(_stored, cover)) for cover in covers]
-    key = digest(subject_of(workload), stored, contexts, tolerance, obey)
+    key = digest(subject_of(workload), list(map(identity_of, covers)), contexts, tolerance, obey)
     if known := runner.cache.get("race", key):
         runner.progress("Building the plan that won an earlier race")
         placed = [_restored(graph, entry) for entry in known["placed"]]
@@ -101,7 +102,7 @@ def confirm(
                 for entry, reason, *kind in known["faults"]
             },
         )
-    contest = _Contest(workload, proposer, tolerance)
+    contest = _Contest(workload, proposer, tolerance, budgeted)
     verdict = contest.run(covers, obey=obey)
     comparison = verdict.comparison
     is_disturbed = comparison.crowding > CROWDED or runner.timer.was_crowded or contest.was_starved
@@ -116,6 +117,10 @@ def confirm(
     return verdict
 
 
+def identity_of(cover: Sequence[Candidate]) -> object:
+    return list(map(_stored, cover))
+
+
 def _stored(candidate: Candidate) -> Any:
     return candidate.region.indices, candidate.backend, candidate.label, candidate.variant
 
@@ -126,8 +131,10 @@ def _restored(graph: Graph, stored: Any) -> Candidate:
 
 
 class _Contest:
-    def __init__(self, workload: Workload, proposer: Proposer, tolerance: float) -> None:
-        self._workload, self._proposer = workload, proposer
+    def __init__(
+        self, workload: Workload, proposer: Proposer, tolerance: float, budgeted: Collection[str]
+    ) -> None:
+        self._workload, self._proposer, self._budgeted = workload, proposer, budgeted
         self._graph, self._runner = graph, runner = workload.graph, workload.runner
         host = build_contender(HOST, graph, [], runner)
         self._judge = Judge(host, workload.cases, runner, tolerance)
@@ -172,7 +179,9 @@ class _Contest:
         self._plans[name] = placed
         self._runner.progress(f"Building {name}")
         try:
-            self._built[name] = build_contender(name, self._graph, placed, self._runner)
+            budgeted = self._budgeted if any(candidate.rung for candidate in placed) else ()
+            contender = build_contender(name, self._graph, placed, self._runner)
+            self._built[name] = replace(contender, budgeted=budgeted)
         except JobFailed as failure:
             self._judge.disqualify(name, failure)
             return False

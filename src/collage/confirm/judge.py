@@ -68,13 +68,15 @@ class Judge:
         arguments = contender, cases, self._runner.target.threads
         outputs = self._runner.workers.call_within(self.patience, outputs_of, *arguments)
         errors = self.reference.errors(outputs)
+        worst, is_budgeted = float(errors.max()), np.isin(contender.outputs, [*contender.budgeted])
+        errors = np.where(is_budgeted & np.isfinite(errors), 0.0, errors)
         limits = self.reference.limits(errors)
         problem = None
         for case, output in np.argwhere(errors > np.maximum(limits, allowance))[:1]:
             limit = max(limits[case, output], allowance)
             where = f"{untuned_text(cases.all[case])} " if case >= len(cases.samples) else ""
             problem = f"{where}its output {describe(errors[case, output], limit)}"
-        usual, worst = self.reference.usual_limit, float(errors.max())
+        usual = self.reference.usual_limit
         entry = Entry(
             contender.name, error=worst if math.isfinite(worst) else None, problem=problem
         )

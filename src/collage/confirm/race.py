@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -29,6 +30,7 @@ class Contender:
     folder: Path
     steps: Sequence[Step]
     outputs: Sequence[str]
+    budgeted: Collection[str] = ()  # the outputs that it lowers, which an accuracy budget judges
 
     def size(self) -> int:
         """About the bytes that it takes once loaded. Packing may double the kernels' weights."""
@@ -115,11 +117,17 @@ def combined(heats: Sequence[Times]) -> Times:
     return replace(max(heats, key=lambda heat: (heat.crowding, heat.threads)), rounds=rounds)
 
 
-def outputs_of(contender: Contender, cases: Cases, threads: int) -> list[Sequence[Any] | None]:
+@contextmanager
+def seeded(contender: Contender, threads: int) -> Iterator[Run]:
     """With random ops fixed."""
     with tempfile.TemporaryDirectory() as copies:
         steps = [_seeded(step, contender.folder, Path(copies)) for step in contender.steps]
-        return cases.outputs(replace(contender, steps=steps).load(threads), cases.all)
+        yield replace(contender, steps=steps).load(threads)
+
+
+def outputs_of(contender: Contender, cases: Cases, threads: int) -> list[Sequence[Any] | None]:
+    with seeded(contender, threads) as run:
+        return cases.outputs(run, cases.all)
 
 
 def _seeded(step: Step, folder: Path, copies: Path) -> Step:

@@ -71,7 +71,7 @@ class Racing:
             speedup = times.speedup(bundle, over=name)
             return replace(self._judge.entries[name], seconds=own * speedup.value, speedup=speedup)
 
-        rival = self.rival(times)
+        rival, is_lowered = self.rival(times), bool(self._judge.admitted[bundle].budgeted)
         return Comparison(
             [entry(name) for name in self._judge.engines],
             replace(entry(bundle), name=BUNDLE),
@@ -80,12 +80,12 @@ class Racing:
             times.noise,
             min(len(times.rounds[bundle]), len(times.rounds[rival])),
             self._judge.limits[bundle],
-            "noise" if self._judge.is_noisy(bundle) else "tolerance",
+            "budget" if is_lowered else "noise" if self._judge.is_noisy(bundle) else "tolerance",
             times.crowding,
             [
                 entry(name)
                 for name in self._judge.entries
                 if name not in (bundle, *self._judge.engines)
             ],
-            0.0 if bundle == HOST else float(self._judge.reference.noise.max()),
+            0.0 if bundle == HOST or is_lowered else float(self._judge.reference.noise.max()),
         )

@@ -5,38 +5,42 @@ import hashlib
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from collage.backends.backend import EngineBackend
+from collage.backends.backend import EngineBackend, at_rung
 from collage.bundle.steps import Toolchain, write_engine_step, write_host_step
 from collage.confirm.accuracy import describe, worst_error
 from collage.confirm.untuned import Cases, Workload, untuned_text
 from collage.errors import summary
 from collage.files import digest
 from collage.graph.extract import extract, seed_random_ops, whole_model
-from collage.graph.graph import Graph
+from collage.graph.graph import Graph, Value
 from collage.graph.host import host_session, literal_session, with_outputs
 from collage.graph.memory import release_memory
 from collage.graph.region import Region
 from collage.graph.work import size_in_bytes
+from collage.kernels.library import Library
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Invalid, Wrong
 from collage.runtime import ort
 from collage.runtime.ort import Feeds
-from collage.runtime.steps import load_steps
+from collage.runtime.steps import Run, load_steps
 from collage.workers.local import JobFailed
 
 _CAPTURED_BYTES = 1 << 30  # of regions' inputs, held at one time
+_NUMBERS = count()
 
 Finding = tuple[float, str] | str  # the worst error and where it was, or why the region did not run
 
 
-def subject_of(workload: Workload) -> tuple[object, ...]:
+def subject_of(workload: Workload, others: Sequence[Feeds] = ()) -> tuple[object, ...]:
     """Names the model with its weights, and the samples with their values."""
-    contents = pickle.dumps([sorted(feeds.items()) for feeds in workload.samples])
+    contents = pickle.dumps([sorted(feeds.items()) for feeds in (*workload.samples, *others)])
     graph, terms = workload.graph, (workload.is_frozen, workload.is_pinned)
     return graph.sha256, graph.fingerprint, hashlib.sha256(contents).hexdigest(), terms
 
@@ -61,7 +65,8 @@ class RegionCheck:
         findings |= {c: known for c, key in keys.items() if (known := cache.get("check", key))}
         if unchecked := [candidate for candidate in keys if candidate not in findings]:
             self._runner.progress(f"Checking {len(unchecked)} regions against ONNX Runtime")
-            for batch in _batches(unchecked, self._workload.cases):
+            cases = self._workload.cases
+            for batch in batches(unchecked, len(cases.all) / len(cases.samples)):
                 for candidate, finding in self._check(batch):
                     findings[candidate] = finding
                     if not isinstance(finding, str):  # A failure may be for lack of time or memory.
@@ -96,19 +101,39 @@ class RegionCheck:
             yield from zip(batch, findings, strict=True)
 
 
-def _batches(candidates: Sequence[Candidate], cases: Cases) -> Iterator[list[Candidate]]:
-    room = _CAPTURED_BYTES * len(cases.samples) / len(cases.all)
+def batches(
+    candidates: Sequence[Candidate], passes: float, *, outputs: bool = False
+) -> Iterator[list[Candidate]]:
+    """Those whose inputs fit in memory together, for so many times the samples."""
     batch: list[Candidate] = []
-    captured = 0
+    captured: set[Value] = set()
     for candidate in candidates:
-        size = sum(map(size_in_bytes, candidate.region.inputs))
-        if batch and captured + size > room:
+        own = {*candidate.region.inputs, *(candidate.region.outputs if outputs else ())}
+        if batch and passes * sum(map(size_in_bytes, captured | own)) > _CAPTURED_BYTES:
             yield batch
-            batch, captured = [], 0
+            batch, captured = [], set()
         batch.append(candidate)
-        captured += size
+        captured |= own
     if batch:
         yield batch
+
+
+@contextmanager
+def running_alone(
+    candidate: Candidate, toolchain: Toolchain, library: Library | None, folder: Path, threads: int
+) -> Iterator[Run]:
+    """Its region as a model of its own, in the folder of the toolchain's library."""
+    region, backend = candidate.region, toolchain.backends[candidate.backend]
+    model, path = extract(region), folder / f"region{next(_NUMBERS)}.onnx"
+    try:
+        if isinstance(backend, EngineBackend):
+            step = write_engine_step(model, region.graph, at_rung(backend, candidate.rung), path)
+        else:
+            step = write_host_step(model, region.graph, [candidate], toolchain, library, path)
+        yield load_steps(folder, [step], step.outputs, threads)
+    finally:
+        for written in folder.glob(f"{path.name}*"):
+            written.unlink()
 
 
 def _worst(cases: Cases, outputs: Sequence[Any], expected: Sequence[Any]) -> tuple[float, str]:
@@ -166,28 +191,19 @@ def _errors(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         library = toolchain.link(folder)
-        for number, candidate in enumerate(candidates):
-            region, path = candidate.region, folder / f"region{number}.onnx"
-            backend = toolchain.backends[candidate.backend]
+        for candidate in candidates:
+            region = candidate.region
             inputs = [
                 {value.name: values[value.name] for value in region.inputs} for values in tensors
             ]
             references = [_on_host(region, inputs, threads, setting) for setting in _modes(region)]
             try:
-                if isinstance(backend, EngineBackend):
-                    step = write_engine_step(extract(region), graph, backend, path)
-                else:
-                    step = write_host_step(
-                        extract(region), graph, [candidate], toolchain, library, path
-                    )
-                run = load_steps(folder, [step], step.outputs, threads)
-                outputs = cases.outputs(run, inputs)
+                with running_alone(candidate, toolchain, library, folder, threads) as run:
+                    outputs = cases.outputs(run, inputs)
                 findings.append(min(_worst(cases, outputs, expected) for expected in references))
                 del run
             except OSError:
                 raise
             except Exception as failure:
                 findings.append(summary(failure))
-            for written in folder.glob(f"{path.name}*"):
-                written.unlink()
     return findings

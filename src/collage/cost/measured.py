@@ -1,10 +1,11 @@
 """The estimator that measures. It spends the budget where a gain is likeliest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
-from collage.backends.backend import EngineBackend
+from collage.backends.backend import EngineBackend, rungs_of
 from collage.cost.playoff import finalists, heaviest
 from collage.cost.runner import Runner
 from collage.cost.trials import Instances, Priced, Trials, priced_alike
@@ -17,13 +18,16 @@ from collage.runtime.ort import Feeds
 Work = tuple[str, int]  # a backend, and a region's heaviest node
 
 # The least share of the model's time for which a kernel's first, second and further variants are
-# measured, and an engine's region.
+# measured, and an engine's region. A rung's first variant counts as a second.
 _KERNEL_SHARES = (0.001, 0.005, 0.012)
 _ENGINE_SHARE = 0.1
 _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
+_RUNG_LEAD = 1.15
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
+# Not settled, as a search without an accuracy budget would measure it.
+_OUTCLASSED = Unknown("another precision is faster here")
 OUT_OF_BUDGET = Unknown("the budget ran out before it was measured")
 
 
@@ -34,7 +38,7 @@ class MeasuredEstimator:
 
     def __init__(self, graph: Graph, samples: Sequence[Feeds], runner: Runner) -> None:
         self._runner, self._trials = runner, Trials(graph, samples, runner)
-        self._ranks: dict[str, int] = {}  # of a variant among its region's
+        self._ranks: dict[str, int] = {}  # of a variant among its region's of the same rung
         self._ratios: dict[Candidate, float] = {}  # of a measured time to the host's
 
     def _share(self, instances: Instances) -> float:
@@ -52,7 +56,7 @@ class MeasuredEstimator:
         for instances in sorted(by_key.values(), key=self._share, reverse=True):
             is_engine = isinstance(self._runner.backends[instances[0].backend], EngineBackend)
             (engines if is_engine else kernels).append(instances)
-        largest = {instances[0].backend: instances for instances in reversed(engines)}.values()
+        largest = {(each[0].backend, each[0].rung): each for each in reversed(engines)}.values()
         others = [instances for instances in engines if instances not in largest]
         on_devices = [each for each in largest if self._runner.backends[each[0].backend].is_device]
         # The likeliest gains come first. One trial prices kernels all over the model.
@@ -86,7 +90,7 @@ class MeasuredEstimator:
 
     def _is_outrun(self, stretch: Candidate) -> bool:
         """Whether others run these nodes well faster than the engine ran its larger regions."""
-        rates = [ratio for c, ratio in self._ratios.items() if c.backend == stretch.backend]
+        rates = [ratio for c, ratio in self._ratios.items() if _is_alike(c, stretch)]
         known = self._best_of_others(stretch)
         return bool(rates) and known * _STRETCH_LUCK < min(rates) * self._trials.on_host(stretch)
 
@@ -94,7 +98,7 @@ class MeasuredEstimator:
         """About what these nodes cost on the other backends that were measured so far."""
         best = dict.fromkeys(stretch.region.indices, 1.0)
         for candidate, ratio in self._ratios.items():
-            if candidate.backend != stretch.backend:
+            if candidate.backend != stretch.backend and (stretch.rung or not candidate.rung):
                 best |= {i: min(best[i], ratio) for i in candidate.region.indices if i in best}
         return sum(ratio * self._trials.host_seconds[index] for index, ratio in best.items())
 
@@ -102,20 +106,34 @@ class MeasuredEstimator:
         """The budget goes where the time is, and where a kernel has a chance."""
         first = instances[0]
         rank, region = self._rank(first), first.region
-        if self._share(instances) < _KERNEL_SHARES[min(rank, 2)]:
+        if self._share(instances) < _KERNEL_SHARES[min(rank + bool(first.rung), 2)]:
             return _TOO_SMALL
-        own = (c for c in self._ratios if c.backend == first.backend and c.region == region)
+        own = (c for c in self._ratios if c.region == region and _is_alike(c, first))
         tried = [self._ratios[candidate] for candidate in own]
+        if rank and self._is_outclassed(first, rank):
+            return _OUTCLASSED
         is_part = enclosing[_work(first)] > len(region)
         if rank and is_part:
             return Unknown("a larger region with the same work is tuned instead", settled=True)
         return _HOPELESS if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2) else None
 
+    def _is_outclassed(self, candidate: Candidate, rank: int) -> bool:
+        """A layer that has a faster rung seldom stays exact. A rung that is no faster is no use."""
+        best: dict[str, float] = defaultdict(lambda: math.inf)
+        for other, ratio in self._ratios.items():
+            if other.region == candidate.region:
+                best[other.rung] = min(best[other.rung], ratio)
+        if candidate.rung:
+            return best[""] < best[candidate.rung] < math.inf
+        return rank > 1 and _RUNG_LEAD * min(best.values(), default=math.inf) < best[""]
+
     def _rank(self, candidate: Candidate) -> int:
         if candidate.key not in self._ranks:
-            backend = self._runner.backends[candidate.backend]
-            variants = backend.variants(Offer(candidate.region, candidate.label))
-            self._ranks[candidate.key] = list(variants).index(candidate.variant)
+            backend, rung = self._runner.backends[candidate.backend], ("rung", candidate.rung)
+            offer = Offer(candidate.region, candidate.label)
+            variants = backend.variants(offer) if not candidate.rung else rungs_of(backend, offer)
+            alike = [variant for variant in variants if rung in variant or not candidate.rung]
+            self._ranks[candidate.key] = alike.index(candidate.variant)
         return self._ranks[candidate.key]
 
     def _time_kernels(self, pending: list[Instances]) -> Priced:
@@ -143,6 +161,10 @@ class MeasuredEstimator:
                     pending, "Measuring the best kernels again"
                 )
                 yield from priced
+
+
+def _is_alike(one: Candidate, other: Candidate) -> bool:
+    return (one.backend, one.rung) == (other.backend, other.rung)
 
 
 def _work(candidate: Candidate) -> Work:

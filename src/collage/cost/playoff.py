@@ -21,7 +21,7 @@ def finalists(
     prices: Mapping[str, Sequence[float]],
     on_host: Callable[[Candidate], float],
 ) -> list[list[Candidate]]:
-    """Those that are, or with other luck would be, the best for a layer, and are not sure yet.
+    """Those that are, or with other luck would be, a layer's best of a rung, and are not sure yet.
 
     A kernel is given as its instances. `prices` has all that were measured for each key.
     """
@@ -29,10 +29,10 @@ def finalists(
     def gain(candidate: Candidate, luck: float = 0.0) -> float:
         return on_host(candidate) - median(prices[candidate.key]) * (1 - luck)
 
-    rivals: dict[int, list[Candidate]] = defaultdict(list)
+    rivals: dict[tuple[int, str], list[Candidate]] = defaultdict(list)
     for instances in kernels:
         for candidate in instances if prices.get(instances[0].key) else ():
-            rivals[heaviest(candidate.region)].append(candidate)
+            rivals[heaviest(candidate.region), candidate.rung].append(candidate)
     close: set[str] = set()
     for field in rivals.values():
         leaders = sorted(field, key=gain, reverse=True)[:_MOST_FINALISTS]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from collage.files import digest
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.weights import read_tensor
+from collage.plan.accuracy import Channels
 from collage.plan.plan import Shape
 from collage.runtime.manifest import Argument
 
@@ -110,6 +111,7 @@ class Graph:
     folder: Path  # holds the weights; models that refer to them are written here
     sha256: str  # of the model as it was given
     folded: frozenset[str] = frozenset()  # the values that nodes computed from constants alone
+    calibration: Mapping[str, Channels] = field(default_factory=dict, repr=False)  # by node
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:

@@ -1,6 +1,7 @@
 """What a family of kernels is, and what it makes of a region."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -55,6 +56,7 @@ class Packed:
 
 
 Operand = Value | Constant | Packed
+Operands = Mapping[str, Operand]
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Call:
     """A kernel with its operands, under the names by which the kernel asks for them."""
 
     kernel: Kernel | Routine
-    inputs: Mapping[str, Operand]
+    inputs: Operands
     outputs: Mapping[str, Value]
     blocked: frozenset[str] = frozenset()  # the operands in the host's blocked layout
     channels_last: frozenset[str] = frozenset()  # those in the layout of its quantised images
@@ -82,7 +84,7 @@ class Call:
         return [self.code, *(o.packer for o in self.inputs.values() if isinstance(o, Packed))]
 
 
-def _typed(operands: Mapping[str, Operand]) -> Tensors:
+def _typed(operands: Operands) -> Tensors:
     return tuple((name, str(operand.dtype)) for name, operand in operands.items())
 
 
@@ -95,6 +97,8 @@ class Family:
     call: Callable[[Region, Knobs, Target], Call]
     # Today's knobs for those of a plan that an earlier release wrote.
     upgrade: Callable[[Knobs], Knobs] = dict
+    # The variants of a lower precision. Those with one value of the knob `rung` are equally exact.
+    rungs: Callable[[Region, Target], Sequence[Knobs]] = lambda region, target: ()
 
 
 def need(condition: object, reason: str) -> None:
@@ -127,6 +131,16 @@ def interleaved(kinds: Sequence[Sequence[Knobs]], call: Callable[[Knobs], Call])
     if not supported:
         raise refusals[-1]
     return [knobs for rank in zip_longest(*supported) for knobs in rank if knobs is not None]
+
+
+def supported(variants: Iterable[Knobs], call: Callable[[Knobs], Call]) -> list[Knobs]:
+    """Those that have a kernel, each once."""
+    found: list[Knobs] = []
+    for knobs in variants:
+        with suppress(Unsupported):
+            call(knobs)
+            found += [knobs] * (knobs not in found)
+    return found
 
 
 def shape_of(value: Value | None) -> Shape:

@@ -33,6 +33,7 @@ _TESTS = {
     # Linux lets a process use the tiles only once it has asked, and may refuse.
     + " && ({ long syscall(long, ...); !syscall(158, 0x1023, 18); })",
     "amx_bf16": _CPUID.format(leaf=7, subleaf=0, register="d", bit=22),
+    "amx_int8": _CPUID.format(leaf=7, subleaf=0, register="d", bit=25),
     "asimddp": "({ unsigned long getauxval(unsigned long); getauxval(16) & 1 << 20; })",
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -15,6 +16,7 @@ from collage.files import StrPath, check_file_destination
 from collage.graph.graph import Graph
 from collage.graph.load import ModelSource
 from collage.graph.prepare import open_model, prepare_again
+from collage.pipeline.accuracy import with_accuracy
 from collage.pipeline.foreign import buildable_here
 from collage.pipeline.options import Keywords, Libraries, Options
 from collage.pipeline.plans import as_covered, cover_of, plan_of
@@ -35,9 +37,11 @@ from collage.pipeline.stages import (
     proposed,
     report_of,
 )
+from collage.plan.accuracy import Channels
 from collage.plan.candidate import Candidate
 from collage.plan.plan import Plan, read_plan
 from collage.plan.target import HOST, Target
+from collage.precision.lowering import lowered
 from collage.search.search import Search, Verify
 
 
@@ -48,13 +52,14 @@ def optimize(model: ModelSource, **keywords: Unpack[Keywords]) -> Result:
     if options.ray is None:
         require_here(target, backends_of(target), "`collage partition` can plan without running")
     with _opened(target, options) as (workspace, runner):
-        workload = prepared(model, options, runner, Path(workspace.name))
-        offers = proposed(workload, options)
+        workload, terms = prepared(model, options, runner, Path(workspace.name))
+        offers = proposed(workload, terms, options)
         estimator = estimator_for(workload, options)
         check = RegionCheck(workload, options.tolerance)
         search = Search(offers, estimator, check, prune=options.prune)
         placements = cheapest_covers(search, options, alternatives=True)
-        plan, verdict = confirmed(workload, search, placements, options)
+        lowering = lowered(workload, terms, search) if terms else None
+        plan, verdict = confirmed(workload, search, placements, lowering, options)
         return bundled(
             plan, verdict.contender, workload.graph, runner, workspace, verdict.comparison
         )
@@ -63,19 +68,22 @@ def optimize(model: ModelSource, **keywords: Unpack[Keywords]) -> Result:
 def partition(model: ModelSource, **keywords: Unpack[Keywords]) -> Plan:
     """Search only. Regions are checked only where they are measured."""
     options = Options(**keywords)
-    with (
-        ExitStack() as afterwards,
-        _opened(options.resolved_target(), options) as (workspace, runner),
-    ):
+    target = options.resolved_target()
+    if options.accuracy is not None and options.ray is None:
+        require_here(target, backends_of(target), "--accuracy must run the model, so pass --ray")
+    with ExitStack() as afterwards, _opened(target, options) as (workspace, runner):
         afterwards.enter_context(workspace)
-        workload = prepared(model, options, runner, Path(workspace.name))
-        offers = proposed(workload, options)
+        workload, terms = prepared(model, options, runner, Path(workspace.name))
+        offers = proposed(workload, terms, options)
         estimator = estimator_for(workload, options)
-        is_measured = estimator_name(options, runner) == "measure"
+        is_measured = terms or estimator_name(options, runner) == "measure"
         check: Verify = RegionCheck(workload, options.tolerance) if is_measured else lambda _: {}
         search = Search(offers, estimator, check, prune=options.prune)
         (placement,) = cheapest_covers(search, options, alternatives=False)
-        return plan_of(placement, search, report_of(search, options, runner), frozen=options.freeze)
+        lowering = lowered(workload, terms, search) if terms else None
+        placement = (lowering and lowering.placement) or placement
+        plan = plan_of(placement, search, report_of(search, options, runner), frozen=options.freeze)
+        return with_accuracy(plan, placement, lowering, workload.graph) if lowering else plan
 
 
 def build(
@@ -132,4 +140,6 @@ def _planned(
             f"{model.sha256[:12]}): run `collage partition` on this one."
         )
     graph = prepare_again(model, plan.shapes, freeze=plan.frozen)
+    calibration = {name: Channels.from_text(text) for name, text in plan.calibration.items()}
+    graph = replace(graph, calibration=calibration)
     return graph, cover_of(plan, graph, backends_of(plan.target))

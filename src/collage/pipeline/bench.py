@@ -2,6 +2,9 @@
 
 import tempfile
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from collage.backends.registry import with_backends
@@ -14,8 +17,11 @@ from collage.cost.runner import Progress, open_runner
 from collage.errors import CollageError, InputError
 from collage.graph.samples import made_up_sample, read_samples
 from collage.pipeline.options import Options, Samples, check_threads
+from collage.plan.accuracy import Score
 from collage.plan.plan import read_plan
 from collage.plan.target import Target
+from collage.precision.budget import Budget
+from collage.precision.scoring import scores_of
 from collage.runtime.manifest import Manifest, read_manifest
 from collage.runtime.ort import Feeds
 from collage.workers.local import JobFailed
@@ -47,20 +53,36 @@ def bench(
         open_runner(target, Path(folder), folder, progress, time.monotonic()) as runner,
     ):
         host = host_alone(bundle, manifest)
-        samples = samples or _made_up(bundle, manifest)
+        is_made_up, samples = not samples, samples or _made_up(bundle, manifest)
         try:
             judge = Judge(host, Cases(samples), runner, Options.tolerance)
         except JobFailed as failure:
             raise InputError(f"The model fails on the samples: pass --inputs. {failure}") from None
         judge.enter_engines(Path(folder))
         # It is raced even if it is further off than the default tolerance: the table says so.
-        contender = Contender(BUNDLE, bundle, manifest.steps, host.outputs)
+        budget = _budget(bundle, host.outputs)
+        contender = Contender(BUNDLE, bundle, manifest.steps, host.outputs, budget.covered)
         racing = Racing(judge, samples, runner)
         times = None if judge.enter(contender, allowance=1.0) else racing.run(seconds)
         if times is None or BUNDLE not in times.rounds:
             problem = judge.problems[BUNDLE].reason
             raise CollageError(f"The bundle cannot be raced on these samples: {problem}.")
-        return racing.comparison(times, BUNDLE)
+        scores: Sequence[Score] | str = budget.rules
+        if budget.rules and budget.rules[0].output and not is_made_up:
+            scores = runner.workers.call(
+                scores_of, contender, host, samples, budget, target.threads
+            )
+        assert not isinstance(scores, str)  # The host has run these samples.
+        return replace(racing.comparison(times, BUNDLE), scores=tuple(scores))
+
+
+def _budget(bundle: Path, outputs: Sequence[str]) -> Budget:
+    """The one that it was lowered under. A distance of the user's is not at hand."""
+    with suppress(InputError):  # A bundle runs without its plan.
+        if (plan := read_plan(bundle)).accuracy and plan.is_lowered:
+            rules = tuple(Score(s.output, s.metric, s.limit) for s in plan.accuracy.scores)
+            return Budget(rules, tuple(outputs))
+    return Budget((), tuple(outputs))
 
 
 def _made_up(bundle: Path, manifest: Manifest) -> list[Feeds]:

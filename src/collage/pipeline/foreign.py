@@ -53,7 +53,14 @@ def buildable_here(
         stacklevel=3,
     )
     regions = tuple(
-        replace(region, backend=c.backend, label=c.label, variant=dict(c.variant), cost=None)
+        replace(
+            region,
+            backend=c.backend,
+            label=c.label,
+            variant=dict(c.variant),
+            cost=None,
+            damage=None,
+        )
         if (c := changed.get(frozenset(region.nodes)))
         else region
         for region in plan.regions

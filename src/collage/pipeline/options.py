@@ -15,6 +15,7 @@ from collage.files import StrPath
 from collage.graph.samples import SampleSource
 from collage.plan.target import HOST, Target
 from collage.plan.target_file import read_target
+from collage.precision.budget import Wanted, check_wording
 
 ESTIMATORS = ("measure", "analytic", "mock")
 STRATEGIES = ("search", "greedy")
@@ -32,6 +33,7 @@ class Keywords(TypedDict, total=False):
     threads: int | None
     budget: float
     tolerance: float
+    accuracy: Wanted | None
     pin: Mapping[str, str] | Sequence[str] | None
     target: StrPath | None
     cache: StrPath | None
@@ -53,6 +55,7 @@ class Options:
     threads: int | None = None
     budget: float = 300.0
     tolerance: float = 1e-4
+    accuracy: Wanted | None = None
     pin: Mapping[str, str] | Sequence[str] | None = None
     target: StrPath | None = None
     cache: StrPath | None = None
@@ -75,6 +78,12 @@ class Options:
                 raise InputError(f"No {name} is called {value!r}. {suggestion(value, choices)}")
         if self.inputs is not None and self.shape:
             raise InputError("--shape sizes a made-up sample: leave it out when giving --inputs.")
+        if self.accuracy is not None:
+            check_wording(self.accuracy)
+            if self.inputs is None:
+                raise InputError("--accuracy cannot be judged on made-up data: pass real --inputs.")
+            if self.strategy == "greedy":
+                raise InputError("--strategy greedy weighs no costs: leave it or --accuracy out.")
 
     @property
     def pins(self) -> Mapping[str, str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from collage.backends.backend import Backend, Backends, KernelBackend
+from collage.backends.backend import Backend, Backends, KernelBackend, rungs_of
 from collage.errors import InputError, suggestion
 from collage.graph.graph import Graph
 from collage.graph.order import find_cycle, run_order
@@ -59,7 +59,9 @@ def _refusals(refused: Mapping[Candidate, Invalid]) -> tuple[Refusal, ...]:
             nodes.update(candidate.region.indices)
             why = refused[candidate]
             refusals.append(
-                Refusal(candidate.backend, candidate.region.names, why.reason, why.kind)
+                Refusal(
+                    candidate.backend, candidate.region.names, why.reason, why.kind, candidate.label
+                )
             )
     return tuple(refusals)
 
@@ -155,6 +157,7 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
     if reason := reason or backend.check(offer):
         raise InputError(f"The plan puts {candidate}, but {reason}. Put it on {HOST!r}.")
     variant, variants = tuple(sorted(planned.variant.items())), backend.variants(offer)
+    variants = [*variants, *(rungs_of(backend, offer) if planned.rung else ())]
     if variant and isinstance(backend, KernelBackend):
         variant = backend.upgraded(offer.label, variant)
     if variant and variant not in variants:

@@ -1,5 +1,6 @@
 """The stages of `optimize`, each set up from the user's options."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,34 +15,47 @@ from collage.errors import InputError
 from collage.graph.load import ModelSource
 from collage.graph.prepare import open_model, prepare
 from collage.graph.samples import made_up_sample, read_samples
+from collage.pipeline.accuracy import calibrated, with_accuracy
 from collage.pipeline.options import Options
 from collage.pipeline.outcome import outcome_notes
 from collage.pipeline.plans import first_wrong_region, plan_of
 from collage.pipeline.setup import require_here, why_not_here
 from collage.plan.plan import Plan, SearchReport
 from collage.plan.target import HOST
+from collage.precision.lowering import Lowering, Terms
+from collage.precision.samples import distinct, timed
 from collage.search.offers import Offers
 from collage.search.pins import pinned_nodes
 from collage.search.search import Placement, Search
 
 _MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
+_FOR_ACCURACY = 0.2  # of the time, kept for measuring damage and scoring
+_CLEAR_GAIN = 1.2  # A lowered plan that is predicted so much faster need not race exact ones.
 
 
-def prepared(source: ModelSource, options: Options, runner: Runner, folder: Path) -> Workload:
-    """The simplified graph, with the samples that it is measured and checked on."""
+def prepared(
+    source: ModelSource, options: Options, runner: Runner, folder: Path
+) -> tuple[Workload, Terms | None]:
+    """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
     model = open_model(source, folder, options.libraries)
-    samples = read_samples(options.inputs, model.inputs, model.overridable)
+    every = samples = read_samples(options.inputs, model.inputs, model.overridable)
+    if options.accuracy is not None:
+        samples = timed(every := distinct(samples), freeze=options.freeze)
     if is_made_up := not samples:
         samples = [made_up_sample(model.inputs, options.shape or {})]
     graph = prepare(model, samples, threads=runner.target.threads, freeze=options.freeze)
-    return Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up)
+    terms = None
+    if options.accuracy is not None:
+        graph, terms = calibrated(graph, every, options.accuracy, runner)
+    return Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up), terms
 
 
-def proposed(workload: Workload, options: Options) -> Offers:
+def proposed(workload: Workload, terms: Terms | None, options: Options) -> Offers:
     """The regions that the backends offer, as far as the pins allow."""
     graph, backends = workload.graph, workload.runner.backends
-    return Offers(graph, backends, pinned_nodes(graph, options.pins, backends))
+    pinned = pinned_nodes(graph, options.pins, backends)
+    return Offers(graph, backends, pinned, terms.lowerable if terms else frozenset())
 
 
 def estimator_for(workload: Workload, options: Options) -> Estimator:
@@ -49,11 +63,13 @@ def estimator_for(workload: Workload, options: Options) -> Estimator:
     runner, estimator = workload.runner, _estimator(workload, options)
     if not (cache_key := getattr(estimator, "cache_key", None)):
         return estimator
+    search_terms = options.budget, list(runner.backends), dict(options.pins), options.prune
+    with_rungs = ("rungs",) * (options.accuracy is not None)
     return CachedEstimator(
         estimator,
         runner.cache,
         lambda backend, label: (cache_key, runner.context(backend, label)),
-        (options.budget, list(runner.backends), dict(options.pins), options.prune, options.ray),
+        (*search_terms, options.ray, *with_rungs),
         lambda: runner.timer.was_crowded,
     )
 
@@ -79,6 +95,8 @@ def _estimator(workload: Workload, options: Options) -> Estimator:
         return AnalyticEstimator(runner.target, kernels, device_backends=devices)
     if options.ray is None:
         require_here(runner.target, backends, "pass --estimator analytic")
+    if options.accuracy is not None:
+        runner = replace(runner, deadline=runner.deadline - _FOR_ACCURACY * options.budget)
     return MeasuredEstimator(workload.graph, workload.samples, runner)
 
 
@@ -99,20 +117,36 @@ def report_of(search: Search, options: Options, runner: Runner) -> SearchReport:
 
 
 def confirmed(
-    workload: Workload, search: Search, placements: Sequence[Placement], options: Options
+    workload: Workload,
+    search: Search,
+    placements: Sequence[Placement],
+    lowering: Lowering | None,
+    options: Options,
 ) -> tuple[Plan, Verdict]:
     """Races the placements end to end, and gives the winner's plan with its notes."""
     runner, report = workload.runner, report_of(search, options, workload.runner)
     search.around([])  # The survey shows each node's price on the host.
     is_told = options.strategy == "greedy" or bool(options.pins)
-    covers = [placement.placed for placement in placements]
-    verdict = confirm(workload, covers, search, tolerance=options.tolerance, obey=is_told)
+    if lowering and (own := lowering.placement):
+        is_clear = _CLEAR_GAIN * (own.cost or math.inf) < (placements[0].cost or 0)
+        placements = [own] if is_clear else [own, *placements]
+    verdict = confirm(
+        *(workload, [placement.placed for placement in placements], search),
+        tolerance=options.tolerance,
+        obey=is_told,
+        budgeted=lowering.terms.budget.covered if lowering else (),
+    )
     _require_pins(search.offers.pinned, verdict)
     search.offers.refused |= verdict.faults
     winners = (placement for placement in placements if placement.placed == verdict.placed)
     winner = next(winners, None) or search.around(verdict.placed)
     plan = plan_of(winner, search, report, frozen=options.freeze)
-    notes = [_MADE_UP] * workload.is_made_up + first_wrong_region(plan, workload.graph)
+    plan = with_accuracy(plan, winner, lowering, workload.graph) if lowering else plan
+    if plan.accuracy and plan.is_lowered:
+        comparison = replace(verdict.comparison, scores=plan.accuracy.scores)
+        verdict = replace(verdict, comparison=comparison)
+    notes = [*plan.notes, *[_MADE_UP] * workload.is_made_up]
+    notes += first_wrong_region(plan, workload.graph)
     if not is_told:
         notes += outcome_notes(search, verdict, options.budget, was_busy=runner.timer.was_crowded)
     return replace(plan, race=asdict(verdict.comparison), notes=(*notes, *verdict.notes)), verdict

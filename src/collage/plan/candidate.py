@@ -28,6 +28,11 @@ class Candidate:
         return self.backend == HOST
 
     @cached_property
+    def rung(self) -> str:
+        """Its lowered precision. Empty if it is exact."""
+        return str(dict(self.variant).get("rung", ""))
+
+    @cached_property
     def key(self) -> str:
         """Equal for candidates that take equal time, in this model or another."""
         if self.on_host:  # What a node costs there depends on what the host fuses it with.

@@ -28,7 +28,7 @@ class Isa:
 _SSE = ("sse4.2", "popcnt")
 _AVX2 = (*_SSE, "avx2", "fma", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_AMX = ("amx_tile", "amx_bf16")
+_AMX = ("amx_tile", "amx_bf16", "amx_int8")
 
 # Widest first: a machine has the first one whose features it has.
 ISAS = {
@@ -57,10 +57,13 @@ def _cpuinfo() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in fields}
 
 
-def can_run(isa: Isa) -> bool:
+def features() -> set[str]:
     info = _cpuinfo()
-    flags = info.get("flags", info.get("Features", "")).replace("sse4_2", "sse4.2").split()
-    is_listed = isa.architecture in ("", platform.machine()) and set(isa.features) <= set(flags)
+    return set(info.get("flags", info.get("Features", "")).replace("sse4_2", "sse4.2").split())
+
+
+def can_run(isa: Isa) -> bool:
+    is_listed = isa.architecture in ("", platform.machine()) and set(isa.features) <= features()
     return is_listed and (_AMX[0] not in isa.features or _may_use_tiles())
 
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from collage.errors import InputError, suggestion
 from collage.files import StrPath, digest, read_text, replacing
+from collage.plan.accuracy import Accuracy
 from collage.plan.decode import decoded
 from collage.plan.survey import Survey
 from collage.plan.target import Target
@@ -34,6 +35,8 @@ _PLAN_KEYS: dict[str, _Kind] = {
     "race": _OBJECT,
     "notes": _LIST,
     "survey": _OBJECT,
+    "accuracy": _OBJECT,
+    "calibration": _OBJECT,
 }
 _REGION_KEYS: dict[str, _Kind] = {
     "backend": _TEXT,
@@ -41,6 +44,7 @@ _REGION_KEYS: dict[str, _Kind] = {
     "label": _TEXT,
     "variant": _OBJECT,
     "cost": _COST,
+    "damage": _COST,
 }
 
 
@@ -51,6 +55,11 @@ class PlannedRegion:
     label: str = ""
     variant: Mapping[str, int | str] = field(default_factory=dict)
     cost: float | None = None
+    damage: float | None = None  # the predicted share of an accuracy budget that it takes
+
+    @property
+    def rung(self) -> str:
+        return str(self.variant.get("rung", ""))
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Refusal:
     nodes: tuple[str, ...]
     reason: str
     kind: str = ""  # of `Invalid`. The first plans do not record it.
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -88,8 +98,16 @@ class Plan:
     race: Mapping[str, Any] = field(default_factory=dict)  # what `optimize` measured end to end
     notes: tuple[str, ...] = ()  # what `optimize` had to say, such as why it dropped a cover
     survey: Survey = field(default_factory=Survey, repr=False)
+    accuracy: Accuracy | None = None  # of a search under a budget
+    calibration: Mapping[str, str] = field(default_factory=dict, repr=False)  # `Channels`, by node
+
+    @property
+    def is_lowered(self) -> bool:
+        return any(region.rung for region in self.regions)
 
     def to_json(self) -> dict[str, Any]:
+        under_budget = {"accuracy": asdict(self.accuracy)} if self.accuracy else {}
+        under_budget |= {"calibration": dict(self.calibration)} if self.calibration else {}
         return {
             "format": FORMAT,
             "estimated_cost": self.estimated_cost,
@@ -97,20 +115,23 @@ class Plan:
             "frozen": self.frozen,
             "target": target_to_table(self.target),
             "search": asdict(self.search),
-            "regions": [
-                {key: value for key, value in asdict(region).items() if value not in ("", {}, None)}
-                for region in self.regions
-            ],
-            "refused": [asdict(refusal) for refusal in self.refused],
+            "regions": list(map(_without_blanks, self.regions)),
+            "refused": list(map(_without_blanks, self.refused)),
             "shapes": dict(self.shapes),
             "race": dict(self.race),
             "notes": list(self.notes),
             "survey": self.survey.to_json(),
+            **under_budget,
         }
 
     def save(self, path: StrPath) -> None:
         with replacing(Path(path)) as partial:
             partial.write_text(_one_entry_a_line(self.to_json()) + "\n", encoding="utf-8")
+
+
+def _without_blanks(entry: PlannedRegion | Refusal) -> dict[str, Any]:
+    fields = asdict(entry)
+    return {key: x for key, x in fields.items() if x not in ("", {}, None) or key == "reason"}
 
 
 def placement_digest(regions: Iterable[PlannedRegion]) -> str:
@@ -192,6 +213,8 @@ def _from_json(document: Any) -> Plan:
         race=document.get("race", {}),
         notes=decoded(tuple[str, ...], document.get("notes", ()), "notes"),
         survey=decoded(Survey, document.get("survey", {}), "survey"),
+        accuracy=decoded(Accuracy | None, document.get("accuracy"), "accuracy"),
+        calibration=decoded(Mapping[str, str], document.get("calibration", {}), "calibration"),
     )
 
 
@@ -201,7 +224,8 @@ def _region_from_json(entry: Any) -> PlannedRegion:
     _check_keys(entry, _REGION_KEYS)
     if not all(isinstance(name, str) for name in entry["nodes"]):
         raise InputError(f"a region's nodes must be names in quotes: {entry['nodes']}.")
-    decoded(float | None, entry.get("cost"), "a region's cost")
+    for key in ("cost", "damage"):
+        decoded(float | None, entry.get(key), f"a region's {key}")
     details = {key: entry[key] for key in entry.keys() - {"backend", "nodes"}}
     return PlannedRegion(entry["backend"], tuple(entry["nodes"]), **details)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from collage.confirm.comparison import Comparison
+from collage.plan.accuracy import Accuracy
 from collage.plan.plan import Refusal, SearchReport
 from collage.plan.shares import backend_shares
 from collage.plan.target import HOST
@@ -44,6 +45,8 @@ class ExplainedRegion:
     host_cost: float | None
     runner_up: Answer | None
     alternatives: list[Answer]
+    rung: str
+    damage: float | None
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Explanation:
     measured: Totals | None
     race: Comparison | None
     notes: list[str]
+    accuracy: Accuracy | None
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,7 @@ def explain(ledger: Ledger) -> Explanation:
         Totals(race.bundle.seconds, alone.get(HOST)) if race else None,
         race,
         notes,
+        None if ledger.is_edited else plan.accuracy,
     )
 
 
@@ -136,6 +141,8 @@ def _region(ledger: Ledger, position: int) -> ExplainedRegion:
         ledger.on_host(members),
         next((answer for answer in alternatives if answer.margin is not None), None),
         alternatives,
+        region.rung,
+        region.damage,
     )
 
 

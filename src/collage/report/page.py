@@ -18,13 +18,19 @@ from typing import Any
 from collage.errors import InputError
 from collage.files import replacing
 from collage.plan.target import HOST
-from collage.report import sections, summary
+from collage.report import budget, sections, summary
 from collage.report.explanation import Explanation, explain, explain_node
 from collage.report.folds import Fold, folded
 from collage.report.ledger import Answer, Ledger, total
 from collage.report.text import counted, duration, first_few, printable
 
-_SCRIPTS = ("dagre/LICENSE.js", "dagre/dagre-3.1.5.min.js", "elements.js", "graph.js", "page.js")
+_SCRIPTS: tuple[str, ...] = (
+    "dagre/LICENSE.js",
+    "dagre/dagre-3.1.5.min.js",
+    "elements.js",
+    "graph.js",
+)
+_SCRIPTS += ("frontier.js", "page.js")
 
 
 def write_page(ledger: Ledger, title: str, path: Path) -> None:
@@ -105,7 +111,10 @@ def _data(ledger: Ledger, title: str) -> dict[str, Any]:
         "subtitle": f"{whole.machine['cpu']}, {counted(ledger.plan.target.threads, 'thread')}",
         "summary": sections.first_screen(whole, ledger.plan).labelled(),
         "figures": _figures(whole, ledger),
-        "sections": {part.__name__: asdict(part(whole)) for part in (*parts, *checks)},
+        "sections": {
+            part.__name__: asdict(part(whole)) for part in (*parts, sections.frontier, *checks)
+        },
+        "frontier": budget.plot(whole.accuracy),
         "host": HOST,
         "backends": list(dict.fromkeys([HOST, *used, *ledger.backends])),
         "speedups": [asdict(entry)["speedup"] for entry in raced],
@@ -124,10 +133,14 @@ def _figures(whole: Explanation, ledger: Ledger) -> list[tuple[str, str]]:
     if (race := whole.race) is None:
         return [(ledger.amount(whole.predicted.plan), "predicted; no race has measured it"), extent]
     interval = summary.qualified_interval(race.speedup)
+    error = sections.error(race.bundle), f"error, with a limit of {race.error_limit:.1e}"
+    for score in race.scores[:1]:
+        value = "-" if score.value is None else budget.figure(score.metric, score.value)
+        error = value, f"{score.metric}, with a budget of {score.limit:g}"
     return [
         (f"{race.speedup.value:.2f}x", f"over {race.rival}, 95% interval {interval}"),
         (duration(race.bundle.seconds or 0), "for one pass over the samples"),
-        (sections.error(race.bundle), f"error, with a limit of {race.error_limit:.1e}"),
+        error,
         extent,
     ]
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from collage.confirm.comparison import Comparison, Entry
+from collage.plan.accuracy import Accuracy
 from collage.plan.plan import Plan, Refusal
 from collage.plan.target import HOST
-from collage.report import summary
+from collage.report import budget, summary
 from collage.report.explanation import BackendShare, ExplainedNode, ExplainedRegion, Explanation
 from collage.report.ledger import ratio, total
 from collage.report.text import amount, counted, duration, first_few, percent, size
@@ -26,7 +27,8 @@ class Section:
 
 
 def for_terminal(whole: Explanation) -> list[Section]:
-    parts = [*([speed] if whole.race else []), backends, folded_regions, cuts, refused, prediction]
+    parts = [*([speed] if whole.race else []), backends, frontier, folded_regions]
+    parts += [cuts, refused, prediction]
     shown = [part(whole) for part in parts]
     return [section for section in shown if section.rows or section.sentences]
 
@@ -34,7 +36,7 @@ def for_terminal(whole: Explanation) -> list[Section]:
 def first_screen(whole: Explanation, plan: Plan) -> summary.Summary:
     if whole.race:
         return summary.of_race(whole.race, plan)
-    return summary.of_prediction(whole.predicted.plan, whole.predicted.host, plan.search.estimator)
+    return summary.of_prediction(whole.predicted, plan.search.estimator, whole.accuracy)
 
 
 def backends(whole: Explanation) -> Section:
@@ -49,6 +51,30 @@ def backends(whole: Explanation) -> Section:
     return Section("Backends", headings, rows, (1, 2, 3, 4), sentences)
 
 
+def frontier(whole: Explanation) -> Section:
+    return frontier_table(whole.accuracy, whole.search.estimator)
+
+
+def frontier_table(accuracy: Accuracy | None, estimator: str) -> Section:
+    title = "What other budgets would buy"
+    if not (accuracy and accuracy.scores and accuracy.frontier[1:]):
+        return Section(title)
+    rows = [
+        [
+            budget.label(accuracy, point),
+            amount(point.cost, estimator),
+            f"{gain:.2f}x",
+            f"{point.lowered:,}",
+            "this plan" * point.chosen,
+        ]
+        for point, gain in zip(accuracy.frontier, budget.gains(accuracy), strict=True)
+    ]
+    output = f" for {accuracy.scores[0].output!r}" * bool(accuracy.scores[0].output)
+    sentence = f"Each row has about the tightest budget{output} that would buy it, as predicted."
+    headings = ["budget", "predicted", "over exact", "lowered regions", ""]
+    return Section(title, headings, rows, (1, 2, 3), [sentence])
+
+
 def stand_ins(costs: Sequence[float | None]) -> list[str]:
     """What the shares rest on, if some regions have no price."""
     if None not in costs:
@@ -60,20 +86,25 @@ def stand_ins(costs: Sequence[float | None]) -> list[str]:
 
 
 def regions(whole: Explanation) -> Section:
+    is_lowered = any(region.rung for region in whole.regions)
+
     def row(region: ExplainedRegion) -> list[str]:
+        precision = [region.rung or "exact", percent(region.damage, 1) if region.damage else ""]
         rival, more = region.runner_up, len(region.nodes) - 1
         return [
             str(region.number),
-            region.backend,
+            _family(region),
             price(region, whole),
             percent(region.share, 1),
             rival.backend if rival else "-",
             f"{rival.margin:+.1%}" if rival else "",
+            *(precision if is_lowered else ()),
             first_few(region.ops) or region.label,
             region.chief_node + (f" +{more:,}" if more else ""),
         ]
 
-    headings = ["#", "backend", "predicted", "share", "runner-up", "margin", "ops", "nodes"]
+    headings = ["#", "backend", "predicted", "share", "runner-up", "margin"]
+    headings += [*["rung", "damage"] * is_lowered, "ops", "nodes"]
     sentences = [
         "The margin is how much more the runner-up would cost, for the region or a larger one "
         "around it. `collage explain --node NAME` gives the reasons."
@@ -83,8 +114,13 @@ def regions(whole: Explanation) -> Section:
             "Below 0, the runner-up has the lower price, and something other than its price "
             "decided, such as the race."
         )
+    sentences += ["A region's damage is its predicted share of the accuracy budget."] * is_lowered
     rows = list(map(row, whole.regions))
-    return Section("Regions by time", headings, rows, (0, 2, 3, 5), sentences)
+    return Section("Regions by time", headings, rows, (0, 2, 3, 5, *[7] * is_lowered), sentences)
+
+
+def _family(part: ExplainedRegion | Refusal) -> str:
+    return f"{part.backend}/{part.label}" if part.label else part.backend
 
 
 def folded_regions(whole: Explanation) -> Section:
@@ -93,7 +129,9 @@ def folded_regions(whole: Explanation) -> Section:
     for region in whole.regions:
         likeness = region.backend, region.label, tuple(region.ops), len(region.nodes), region.cost
         rival = region.runner_up and (region.runner_up.backend, region.runner_up.verdict)
-        groups[(likeness, rival) if region.ops and region.cost else region.number].append(region)
+        groups[
+            (likeness, rival, region.rung) if region.ops and region.cost else region.number
+        ].append(region)
 
     def folded(group: list[ExplainedRegion]) -> ExplainedRegion:
         first, count = group[0], len(group)
@@ -101,6 +139,7 @@ def folded_regions(whole: Explanation) -> Section:
         return replace(
             first,
             cost=total(region.cost for region in group),
+            damage=total(region.damage for region in group),
             share=sum(region.share for region in group),
             runner_up=first.runner_up and replace(first.runner_up, margin=margin),
             chief_node=f"{count} like " * (count > 1) + first.chief_node,
@@ -132,7 +171,7 @@ def cuts(whole: Explanation) -> Section:
 def refused(whole: Explanation) -> Section:
     groups: dict[tuple[str, str], list[Refusal]] = defaultdict(list)
     for refusal in whole.refused:
-        groups[refusal.backend, refusal.reason].append(refusal)
+        groups[_family(refusal), refusal.reason].append(refusal)
     rows = [
         [backend, f"{len(group):,}", "".join(group[0].nodes[:1]), reason]
         for (backend, reason), group in groups.items()
@@ -232,7 +271,11 @@ def accuracy(whole: Explanation) -> Section:
     )
     sentences = [
         "The error is the largest difference from ONNX Runtime's output, over that output's peak. "
-        f"The bundle's limit is {race.error_limit:.1e}: {origin}."
+        + (
+            "The accuracy budget judges the bundle instead."
+            if race.scores
+            else f"The bundle's limit is {race.error_limit:.1e}: {origin}."
+        )
     ]
     rows = [[entry.name, error(entry)] for entry in entries]
     rows += [[f"{HOST} against itself", f"{race.host_error:.1e}"]] * bool(race.host_error)

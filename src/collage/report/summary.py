@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from collage.confirm.comparison import Comparison
 from collage.cost.timing import Ratio
+from collage.plan.accuracy import Accuracy
 from collage.plan.plan import Plan
 from collage.plan.target import HOST
+from collage.report import budget
+from collage.report.explanation import Totals
 from collage.report.text import amount
 
 _LOAD = "Load the bundle with `collage.load` where you had an `InferenceSession`."
@@ -25,12 +28,24 @@ class Summary:
 def of_race(race: Comparison, plan: Plan | None, *, is_rerun: bool = False) -> Summary:
     """`is_rerun` is for a race of a finished bundle, which had no say in its plan."""
     sole = _sole_engine(plan) if plan else None
-    return Summary(
-        " ".join(_speed(race, sole)), " ".join(_answers(race)), _next(race, sole, is_rerun)
-    )
+    samples = _held_out(plan.accuracy) if plan and plan.accuracy and not is_rerun else "the samples"
+    answers = budget.answers(race.scores, samples) if race.scores else _answers(race)
+    return Summary(" ".join(_speed(race, sole)), " ".join(answers), _next(race, sole, is_rerun))
 
 
-def of_prediction(planned: float | None, on_host: float | None, estimator: str) -> Summary:
+def _held_out(accuracy: Accuracy) -> str:
+    return f"{accuracy.held_out_samples:,} held-out samples"
+
+
+def of_scores(accuracy: Accuracy | None) -> str:
+    """Empty for a plan that is not lowered."""
+    if accuracy and any(score.value is not None for score in accuracy.scores):
+        return " ".join(budget.answers(accuracy.scores, _held_out(accuracy)))
+    return ""
+
+
+def of_prediction(predicted: Totals, estimator: str, accuracy: Accuracy | None) -> Summary:
+    planned, on_host = predicted.plan, predicted.host
     speed = "No race has measured this plan."
     if planned is not None and on_host is not None:
         speed += (
@@ -39,7 +54,7 @@ def of_prediction(planned: float | None, on_host: float | None, estimator: str) 
         )
     return Summary(
         speed,
-        "The whole model's answers have not been checked with this plan.",
+        of_scores(accuracy) or "The whole model's answers have not been checked with this plan.",
         "Make its bundle with `collage build`, then time and check that with `collage bench`.",
     )
 
@@ -57,6 +72,8 @@ def qualified_interval(speedup: Ratio) -> str:
 
 
 def is_right(race: Comparison) -> bool:
+    if race.scores:
+        return all(map(budget.holds, race.scores))
     return race.bundle.error is not None and race.bundle.error <= race.error_limit
 
 
@@ -125,8 +142,11 @@ def _answers(race: Comparison) -> Iterator[str]:
 def _next(race: Comparison, sole: str | None, is_rerun: bool) -> str:
     """Only a new search changes a plan, so `collage bench` is advised only to repeat itself."""
     if not is_right(race):
+        excuse = (
+            "these samples are few" if race.scores else "you chose a --tolerance that allows this"
+        )
         return (
-            "Unless you chose a --tolerance that allows this, do not use the bundle: "
+            f"Unless {excuse}, do not use the bundle: "
             "run `collage optimize` with these samples among its --inputs."
         )
     is_slower = race.speedup.high < 1 and race.rival != sole

@@ -13,8 +13,8 @@ from rich.text import Text
 from collage.confirm.comparison import Comparison
 from collage.plan.plan import Plan
 from collage.plan.shares import backend_shares
-from collage.report.sections import Section, race_table, stand_ins
-from collage.report.summary import Summary
+from collage.report.sections import Section, frontier_table, race_table, stand_ins
+from collage.report.summary import Summary, of_scores
 from collage.report.text import duration, percent, printable
 
 _SHOWN_REFUSALS = 3
@@ -94,6 +94,13 @@ def print_comparison(comparison: Comparison, notes: Sequence[str] = ()) -> None:
     print("", *map(printable, section.sentences), sep="\n")
 
 
+def print_frontier(plan: Plan) -> None:
+    if (section := frontier_table(plan.accuracy, plan.search.estimator)).rows:
+        print()
+        print_sections([section])
+        print()
+
+
 def print_shares(plan: Plan) -> None:
     if shares := backend_shares(plan):
         print("Share of time:", ", ".join(f"{name} {percent(s)}" for name, s in shares.items()))
@@ -122,6 +129,11 @@ def print_plan(plan: Plan) -> None:
         is_mock = plan.search.estimator == "mock"
         cost = f"{plan.estimated_cost:g}" if is_mock else duration(plan.estimated_cost)
         print(f"Estimated cost ({plan.search.estimator}): {cost}")
+    for sentence in filter(
+        None, [of_scores(plan.accuracy).replace("They", "Its answers"), *plan.notes]
+    ):
+        print(printable(sentence))
+    print_frontier(plan)
     for refusal in plan.refused[:_SHOWN_REFUSALS]:
         where = f"{refusal.backend}: the region of {refusal.nodes[0]!r}"
         print(printable(f"Refused on {where}: {refusal.reason}"))

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,34 +26,39 @@ _PASS_EMPTY = frozenset(
 openvino.Tensor(np.zeros(1, np.float32), shared_memory=True).data.copy()
 
 
-def configuration(threads: int) -> dict[str, Any]:
+def configuration(threads: int, precision: str = "f32") -> dict[str, Any]:
     return {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # Otherwise it picks bf16 or fp16 where it can.
+        "INFERENCE_PRECISION_HINT": precision,  # Otherwise it picks bf16 or fp16 where it can.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "ENABLE_CPU_PINNING": False,  # The cores are shared with the host's threads.
     }
 
 
-def load(path: Path, threads: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def load(
+    path: Path, threads: int, precision: str = "f32"
+) -> Callable[[Sequence[Any]], Sequence[Any]]:
     with _MODELS_LOCK:
-        model = _Model(openvino.Tensor(np.fromfile(path, np.uint8), shared_memory=True), threads)
-        _MODELS.add(model)
+        blob = openvino.Tensor(np.fromfile(path, np.uint8), shared_memory=True)
+        _MODELS.add(model := _Model(blob, configuration(threads, precision)))
     return model.run
+
+
+load_bfloat16 = partial(load, precision="bf16")
 
 
 class _Model:
     """Calls take turns, as they would inside OpenVINO, where all requests share one graph."""
 
-    def __init__(self, blob: Any, threads: int) -> None:
+    def __init__(self, blob: Any, settings: dict[str, Any]) -> None:
         self.lock = threading.Lock()
-        self._blob, self._threads = blob, threads  # The graph reads its weights from the blob.
+        self._blob, self._settings = blob, settings  # The graph reads its weights from the blob.
         self._takes_empty: dict[frozenset[int], bool] = {}
         self._import()
 
     def _import(self) -> None:
-        compiled = _imported(self._blob, self._threads)
+        compiled = _imported(self._blob, self._settings)
         self._is_guarded = GUARD in compiled.outputs[-1].get_names()
         self._compiled, self._request = compiled, compiled.create_infer_request()
 
@@ -90,13 +96,13 @@ class _Model:
         return [tensor.data.copy() for tensor in self._request.output_tensors]
 
 
-def _imported(blob: Any, threads: int) -> Any:
+def _imported(blob: Any, settings: dict[str, Any]) -> Any:
     """With one stream of one thread, OpenVINO swallows errors and leaves the last call's outputs.
 
     With no stream it also runs on the caller's thread alone, and raises.
     """
-    core, settings = openvino.Core(), configuration(threads)
-    if threads > 1:
+    core = openvino.Core()
+    if settings["INFERENCE_NUM_THREADS"] > 1:
         compiled = core.import_model(blob, "CPU", settings)
         if compiled.get_property("INFERENCE_NUM_THREADS") > 1:  # It takes no more than there are.
             return compiled

@@ -1,12 +1,12 @@
 """The backends' offers as candidates, less those that a check, a failure or a wrong result bars."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from collage import rules
-from collage.backends.backend import Backends
+from collage.backends.backend import Backends, rungs_of
 from collage.graph.graph import Graph
 from collage.graph.region import Region
-from collage.plan.candidate import Candidate
+from collage.plan.candidate import Candidate, Variant
 from collage.plan.cost import Invalid, Rejected
 from collage.plan.target import HOST
 from collage.rules import Offer
@@ -18,8 +18,15 @@ def host_only(graph: Graph) -> set[int]:
 
 
 class Offers:
-    def __init__(self, graph: Graph, backends: Backends, pinned: Mapping[int, str]) -> None:
-        self.graph, self.backends, self.pinned = graph, backends, pinned
+    def __init__(
+        self,
+        graph: Graph,
+        backends: Backends,
+        pinned: Mapping[int, str],
+        lowerable: frozenset[int] = frozenset(),
+    ) -> None:
+        """`lowerable` are the nodes that may run in a lower precision."""
+        self.graph, self.backends, self.pinned, self.lowerable = graph, backends, pinned, lowerable
         self.rules = {
             name: rules.only_valid(
                 backend.rule(), max_depth=backend.spec.max_depth, max_exits=backend.spec.max_exits
@@ -29,6 +36,7 @@ class Offers:
         self.refused: dict[Candidate, Invalid] = {}
         self._offers: dict[tuple[str, Region], list[Offer]] = {}
         self._candidates: dict[tuple[str, Offer], list[Candidate]] = {}
+        self._rungs: dict[tuple[str, Offer], Sequence[Variant]] = {}
         self._host_only = host_only(graph)
 
     def of(self, backend: str, taken: Container[int] = ()) -> list[Offer]:
@@ -56,6 +64,17 @@ class Offers:
                 Candidate(offer.region, backend, offer.label, variant) for variant in variants
             ]
         return [c for c in self._candidates[backend, offer] if c not in self.refused]
+
+    def rungs(self, backend: str, offer: Offer) -> list[Candidate]:
+        """Likewise in lower precisions, for an offer that has passed its check."""
+        if not self.lowerable.issuperset(offer.region.indices):
+            return []
+        if (backend, offer) not in self._rungs:
+            self._rungs[backend, offer] = rungs_of(self.backends[backend], offer)
+        found = (
+            Candidate(offer.region, backend, offer.label, v) for v in self._rungs[backend, offer]
+        )
+        return [candidate for candidate in found if candidate not in self.refused]
 
     def why_barred(self, backend: str, index: int) -> str | None:
         """Why a backend is not even asked about a node."""

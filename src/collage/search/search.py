@@ -11,6 +11,7 @@ from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.plan import SearchReport
 from collage.plan.target import HOST
+from collage.rules import Offer
 from collage.search.cover import cheapest_cover, weight
 from collage.search.greedy import greedy_cover
 from collage.search.join import joined, joins
@@ -18,6 +19,7 @@ from collage.search.offers import Offers
 from collage.search.prune import pruned
 
 _CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
+_WORTH_LOWERING = 1.04  # times as fast. Less may be luck.
 
 # For those of the candidates that fail or give wrong results, why.
 Verify = Callable[[Sequence[Candidate]], Mapping[Candidate, Invalid]]
@@ -43,12 +45,13 @@ class Search:
         self.costs: dict[Candidate, Cost] = {}
         self.chosen: frozenset[Candidate] = frozenset()  # of the best cover found
         self._exact = True
+        self._kept: list[Candidate] = []  # those that the cheapest cover was chosen from
         self._others = [name for name in offers.backends if name != HOST]
 
     def greedy(self) -> Placement:
         while True:
             cover = greedy_cover(self.offers)
-            if self._all_valid(cover) and self._all_right(cover):
+            if self._all_valid(cover) and self.all_right(cover):
                 self.chosen = frozenset(cover)
                 return self._placement(cover, cover)
 
@@ -57,11 +60,13 @@ class Search:
         while True:  # A refusal changes what pruning keeps, so it starts the search again.
             baseline = greedy_cover(self.offers)
             candidates = list(dict.fromkeys([*self._proposed(), *baseline]))
-            if not self._all_valid(candidates):
+            offered = dict.fromkeys((c.backend, Offer(c.region, c.label)) for c in candidates)
+            self._kept = candidates + [c for own in offered for c in self.offers.rungs(*own)]
+            if not self._all_valid(self._kept):
                 continue
             covers = self._cheapest_covers(candidates, baseline, alternatives=alternatives)
             placements = [self._placement(self._joined(cover), cover) for cover in covers]
-            if self._all_right([c for placement in placements for c in placement.candidates]):
+            if self.all_right([c for placement in placements for c in placement.candidates]):
                 self.chosen = frozenset(placements[0].candidates)
                 return placements
 
@@ -74,6 +79,31 @@ class Search:
         # A beam may miss the baseline.
         best = min(found.candidates, baseline, key=self._weight) if found else baseline
         return [best, *(self._alternatives(best, costs) if alternatives else ())]
+
+    def faster_rungs(self) -> list[Candidate]:
+        """After `cheapest`: each region's best variant of each rung, if that beats exact ones."""
+        priced = (c for c in self._kept if isinstance(self.costs[c], Seconds) and not c.on_host)
+        best: dict[tuple[Region, str], Candidate] = {}
+        for candidate in sorted(priced, key=lambda c: self._weight([c])):
+            best.setdefault((candidate.region, candidate.rung), candidate)
+
+        def gains(rung: Candidate) -> bool:
+            exact = [self._on_host(rung.region.indices), [best.get((rung.region, ""), rung)]]
+            rivals = (self.seconds(other) or math.inf for other in exact if other != [rung])
+            return _WORTH_LOWERING * self.known_seconds([rung]) < min(rivals)
+
+        return [candidate for candidate in best.values() if candidate.rung and gains(candidate)]
+
+    def cheapest_with(self, surcharges: Mapping[Candidate, float]) -> list[Candidate]:
+        """After `cheapest`: the cover in which these rungs may stand, at so many seconds more."""
+        costs = {c: self.costs[c] for c in self._kept if not (c.rung or c in self.offers.refused)}
+        costs |= {c: Seconds(self.known_seconds([c]) + more) for c, more in surcharges.items()}
+        found = cheapest_cover(len(self.offers.graph.nodes), costs)
+        return found.candidates if found else sorted(self.chosen, key=lambda c: c.region.first)
+
+    def choose(self, cover: list[Candidate]) -> Placement:
+        self.chosen = frozenset(cover)
+        return self._placement(cover, cover)
 
     def around(self, placed: Sequence[Candidate]) -> Placement:
         """These regions, with all other nodes on the host."""
@@ -90,7 +120,7 @@ class Search:
         offers.refused = self.offers.refused
         while True:
             placed = [candidate for candidate in greedy_cover(offers) if not candidate.on_host]
-            if self._all_right(placed):
+            if self.all_right(placed):
                 return placed
 
     def saving(self, candidate: Candidate) -> float:
@@ -158,8 +188,9 @@ class Search:
         self.offers.refused |= invalid
         return not invalid
 
-    def _all_right(self, candidates: Sequence[Candidate]) -> bool:
-        wrong = self._verify([c for c in dict.fromkeys(candidates) if not c.on_host])
+    def all_right(self, candidates: Sequence[Candidate]) -> bool:
+        """Check the exact ones against the host, and refuse those that are wrong."""
+        wrong = self._verify([c for c in dict.fromkeys(candidates) if not (c.on_host or c.rung)])
         self.offers.refused |= wrong
         return not wrong
 
@@ -180,6 +211,9 @@ class Search:
         return Placement(cover, self.seconds(before_joining))
 
     def seconds(self, candidates: Sequence[Candidate]) -> float | None:
-        costs = [self.costs.get(candidate) for candidate in candidates]
-        known = [cost.value for cost in costs if isinstance(cost, Seconds)]
-        return math.fsum(known) if len(known) == len(costs) else None
+        is_known = all(isinstance(self.costs.get(candidate), Seconds) for candidate in candidates)
+        return self.known_seconds(candidates) if is_known else None
+
+    def known_seconds(self, candidates: Sequence[Candidate]) -> float:
+        costs = map(self.costs.get, candidates)
+        return math.fsum(cost.value for cost in costs if isinstance(cost, Seconds))

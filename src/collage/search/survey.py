@@ -62,6 +62,7 @@ def _priced(search: Search, backend: str, nodes: Sequence[SurveyedNode]) -> list
         if candidate.backend == backend
         and isinstance(cost, Seconds)
         and candidate not in search.offers.refused
+        and (not candidate.rung or candidate in search.chosen)
     }
 
     def against_host(candidate: Candidate) -> tuple[bool, float]:
@@ -92,7 +93,7 @@ def _unpriced(
     unknown = [
         (cost, candidate.region)
         for candidate, cost in search.costs.items()
-        if candidate.backend == backend and isinstance(cost, Unknown)
+        if candidate.backend == backend and isinstance(cost, Unknown) and not candidate.rung
     ]
     # Of a node's regions, one that another search may yet measure has the last word.
     for cost, region in sorted(unknown, key=lambda pair: not pair[0].settled):

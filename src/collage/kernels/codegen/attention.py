@@ -14,7 +14,6 @@ from collage.kernels.codegen.builder import (
     Expr,
     Pointer,
     any_of,
-    divide,
     divide_up,
     dot,
     equal,
@@ -26,6 +25,7 @@ from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.transcendental import exp_of_negative
@@ -97,17 +97,12 @@ class _Emitter:
             steps[self.heads.output.index(axis)] for axis in range(len(result))
         ]
 
-        micro, parts = kernel.micro_kernel, kernel.micro_kernel.unit.parts
         self.key_panels = b.let(divide_up(self.keys, self.width))
-        self.key_depth = micro.words(self.heads.key_size)
         self.score_row = b.let((divide_up(self.key_panels * self.width, 2 * LINE) * 2 + 1) * LINE)
         self.sum_row = round_up(self.heads.value_size, self.width)
         self.query_row = round_up(self.heads.key_size, b.lanes)
-        key_words = self.key_panels * self.width * self.key_depth * parts
-        self.packed_keys = b.allocate(micro.weights, key_words)
-        self.packed_values = b.allocate(
-            micro.weights, micro.words(self.keys) * parts * self.sum_row
-        )
+        self.packed_keys = b.allocate("float32", self.key_panels * self.width * self.heads.key_size)
+        self.packed_values = b.allocate("float32", self.keys * self.sum_row)
         self.scores = b.allocate("float32", kernel.block * self.score_row)
         self.sums = b.allocate("float32", kernel.block * self.sum_row)
         self.packed_queries = b.allocate("float32", kernel.block * self.query_row)
@@ -131,7 +126,7 @@ class _Emitter:
         place, first = b.split(head, self.batch), b.let(block * kernel.block)
         q, k, v, output = (b.tensor(n).at(dot(place, own[:-2])) for n, own in self.strides.items())
         q_strides, k_strides, v_strides, strides = (own[-2:] for own in self.strides.values())
-        with b.when(b.claim_scratch(head)):
+        with b.when(is_new := b.claim_scratch(head)):
             self._pack_keys(k, *k_strides)
             self.macro_kernel.pack_panels(
                 self.packed_values, self.keys, self.heads.value_size, v, v_strides[0]
@@ -142,10 +137,10 @@ class _Emitter:
                 value = (q + (first + row) * q_strides[0] + column).load(mask)
                 target = self.packed_queries + row * self.query_row + column
                 target.store(math.prod(of_scores, start=value))
-        self._score(rows)
+        self._score(rows, is_new)
         with b.loop(rows) as row:
             self._softmax(row, scoring, scoring.rows([*place, first + row, 0]))
-        self._weigh(rows)
+        self._weigh(rows, is_new)
         with b.loop(rows) as row:
             factor = b.let(math.prod(of_values, start=splat(b, 1.0 / self.totals[row])))
             for column, mask in b.vectors(self.heads.value_size):
@@ -153,46 +148,40 @@ class _Emitter:
                 (output + (first + row) * strides[0] + column).store(value, mask)
 
     def _pack_keys(self, keys: Pointer, size_stride: Expr, key_stride: Expr) -> None:
-        b, kernel, lanes, micro = self.b, self.kernel, self.b.lanes, self.kernel.micro_kernel
+        b, kernel, lanes, depth = self.b, self.kernel, self.b.lanes, self.heads.key_size
         if self.heads.keys.order[-1] == len(self.heads.keys.order) - 1:
             self.macro_kernel.pack_panels(
                 self.packed_keys, self.heads.key_size, self.keys, keys, size_stride
             )
             return
-        line_words, depth = micro.unit.parts * self.width, self.key_depth * micro.per_word
 
         def transposed(column: Expr, count: int, mask: Expr) -> None:
             floats = transpose(b, [(row + column).load(mask) for row in rows])
-            for i in range(0, count, micro.per_word):
-                line = into + divide(column + i, micro.per_word) * line_words
-                micro.put_weights(b, line, self.width, floats[i : i + micro.per_word])
+            for i in range(count):
+                (into + (column + i) * self.width).store(floats[i])
 
         with b.loop(self.key_panels * kernel.tile.vectors) as group:
             panel, vector = b.split(group, [0, kernel.tile.vectors])
-            into = self.packed_keys.at(panel * (self.key_depth * line_words) + vector * lanes)
+            into = self.packed_keys.at(panel * (depth * self.width) + vector * lanes)
             rows = [
                 keys.at(least(group * lanes + lane, self.keys - 1) * key_stride)
                 for lane in range(lanes)
             ]
-            with b.loop(whole := self.heads.key_size // lanes) as step:
+            with b.loop(depth // lanes) as step:
                 transposed(step * lanes, lanes, None)
-            for column in range(whole * lanes, depth, lanes):
-                transposed(
-                    column, min(lanes, depth - column), b.mask(0, self.heads.key_size - column)
-                )
+            if rest := depth % lanes:
+                transposed(depth - rest, rest, b.mask(0, rest))
 
-    def _score(self, count: Expr) -> None:
-        kernel, macro_kernel = self.kernel, self.macro_kernel
-        rows = Rows(
-            lambda _: self.packed_queries, count, kernel.block, self.heads.key_size, self.query_row
-        )
+    def _multiply(self, rows: Rows, panels: Panels, sums: Sums, is_new: Expr) -> None:
+        panels = rounded_panels(self.b, self.kernel.micro_kernel, panels, panels.count, is_new)
+        self.macro_kernel.multiply(self.macro_kernel.rounded(rows), panels, sums)
+
+    def _score(self, count: Expr, is_new: Expr) -> None:
+        kernel, depth = self.kernel, self.heads.key_size
+        rows = Rows(lambda _: self.packed_queries, count, kernel.block, depth, self.query_row)
         schedule = Schedule(fetching_tiles=ceil_div(kernel.block, kernel.tile.rows))
-        keys = Panels(
-            self.packed_keys, self.key_panels, kernel.tile.vectors, self.key_depth, schedule
-        )
-        macro_kernel.multiply(
-            macro_kernel.rounded(rows), keys, Sums(lambda _: self.scores, self.score_row)
-        )
+        keys = Panels(self.packed_keys, self.key_panels, kernel.tile.vectors, depth, schedule)
+        self._multiply(rows, keys, Sums(lambda _: self.scores, self.score_row), is_new)
 
     def _softmax(self, row: Expr, scoring: BoundEpilogue, operands: Sequence[Pointer]) -> None:
         """Leaves the row's weights, and their total."""
@@ -217,13 +206,9 @@ class _Emitter:
                 with b.loop(divide_up(self.keys, b.lanes)) as vector:
                     (scores + vector * b.lanes).store(splat(b, 0.0))
 
-    def _weigh(self, count: Expr) -> None:
-        kernel, macro_kernel = self.kernel, self.macro_kernel
+    def _weigh(self, count: Expr, is_new: Expr) -> None:
+        kernel, panels = self.kernel, self.sum_row // self.width
         rows = Rows(lambda _: self.scores, count, kernel.block, self.keys, self.score_row)
-        values = Panels(
-            *(self.packed_values, self.sum_row // self.width, kernel.tile.vectors),
-            *(kernel.micro_kernel.words(self.keys), Schedule(_KEYS_AT_ONCE)),
-        )
-        macro_kernel.multiply(
-            macro_kernel.rounded(rows), values, Sums(lambda _: self.sums, self.sum_row)
-        )
+        schedule = Schedule(_KEYS_AT_ONCE)
+        values = Panels(self.packed_values, panels, kernel.tile.vectors, self.keys, schedule)
+        self._multiply(rows, values, Sums(lambda _: self.sums, self.sum_row), is_new)

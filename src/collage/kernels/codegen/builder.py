@@ -313,6 +313,9 @@ class Builder:
             flat = self.let(divide(flat, size))
         return [flat, *reversed(coordinates)] if sizes else []
 
+    def has(self, name: str) -> bool:
+        return name in self._dtypes
+
     def tensor(self, name: str, per_word: int = 1) -> Pointer:
         """An input or an output, with the element type that the call gives it."""
         dtype = self._dtypes[name].replace("bool", "uint8")

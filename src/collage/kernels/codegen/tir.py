@@ -17,6 +17,7 @@ __all__ = ["object_file", "tirx", "tvm"]
 _LLVM_FEATURES = {
     "amx_tile": "+amx-tile",
     "amx_bf16": "+amx-bf16",
+    "amx_int8": "+amx-int8",
     "avx512_vnni": "+avx512vnni",
     "avx_vnni": "+avxvnni",
     "asimddp": "+dotprod",

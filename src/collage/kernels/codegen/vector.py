@@ -124,6 +124,24 @@ def peak(b: Builder, x: Expr) -> Expr:
     return across(b, x, tirx.Max)
 
 
+def hadamard(b: Builder, vectors: Sequence[Expr], distance: int) -> list[Expr]:
+    """The Walsh-Hadamard transform of the floats that lie multiples of `distance` apart."""
+    values, lanes = list(vectors), range(b.lanes)
+    while distance < len(values) * b.lanes:
+        if bit := distance // b.lanes:
+            values = [
+                b.let(values[i ^ bit] - x if i & bit else x + values[i ^ bit])
+                for i, x in enumerate(values)
+            ]
+        else:
+            ones = [splat(b, 1.0), splat(b, -1.0)]
+            signs = shuffle(b, ones, [i + b.lanes * bool(i & distance) for i in lanes])
+            partners = (shuffle(b, [x], [i ^ distance for i in lanes]) for x in values)
+            values = [fma(b, x, signs, other) for x, other in zip(values, partners, strict=True)]
+        distance *= 2
+    return values
+
+
 def transpose(b: Builder, rows: Sequence[Expr]) -> list[Expr]:
     """Transposes `lanes` vectors, by shuffles that x86 and Arm each have an instruction for."""
     lanes = b.lanes

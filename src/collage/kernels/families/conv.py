@@ -4,6 +4,7 @@ The knobs are in `conv_tuning.py`.
 """
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from collage import rules
@@ -16,7 +17,7 @@ from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
-from collage.kernels.families.conv_tuning import Problem, promising
+from collage.kernels.families.conv_tuning import Problem, promising, promising_rungs
 from collage.kernels.families.tuning import direct_gemm, direct_knobs, upgraded
 from collage.kernels.family import (
     Call,
@@ -27,12 +28,14 @@ from collage.kernels.family import (
     need,
     only_output,
     shape_of,
+    supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
 from collage.kernels.matching.blocks import blocked_channels
 from collage.kernels.matching.depthwise import is_depthwise
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
 from collage.kernels.matching.product import is_pointwise, need_whole_images
+from collage.kernels.matching.rungs import can_condition, channels_for, weight_operands
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import Matrix, micro_kernel_for
 from collage.kernels.matching.windows import windows_of
@@ -98,17 +101,19 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     else:
         epilogue = epilogue_of(translation, after, result, output)
         operands, blocked = translation.operands, frozenset()
-    matrix = Matrix(constant_weights(node), 1, 0)
+    matrix = Matrix(constant_weights(node), *((1, 0) if node.op == "Conv" else (0, 1)))
     micro = micro_kernel_for(
         knobs["micro_kernel"], isa, None if layout.transformed_axes else matrix
     )
     need(micro == FLOAT32 or not layout.defers_filters, "only float32 filters can be deferred")
     source = Tiles(layout, "blocked" if "input" in blocked else "plain", program)
     sink = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
-    weights = matrix.packed(micro, lambda: filter_gather(layout, own.channels, own.filters))
+    gather = partial(filter_gather, layout, own.channels, own.filters)
+    found = channels_for(region.graph, node, knobs)
+    weights = weight_operands(matrix, micro, gather, layout.depth, isa.lanes, found)
     return Call(
         Gemm(source, layout.weights, micro, layout.tile, sink),
-        {"input": data, "weights": weights, **operands},
+        {"input": data, **weights, **operands},
         {"output": output},
         blocked,
     )
@@ -145,6 +150,21 @@ def _winograd_variants(region: Region, problem: Problem, target: Target) -> list
     return [*({**knobs, "blocked": 1} for knobs in tilings), plain[0]]
 
 
+def _rungs(region: Region, target: Target) -> list[Knobs]:
+    node, isa = anchor_of(region, _OPS)[1], target.instructions
+    problem = _problem(node)
+    blocked = _winograd_variants(region, problem, target)[0]["blocked"]
+
+    def variant(knobs: Knobs) -> Knobs:
+        micro = micro_kernel_for(knobs["micro_kernel"], isa)
+        fits = problem.groups == 1 and problem.channels >= isa.lanes
+        conditioned = fits and can_condition(region.graph, node, micro)
+        return {**knobs, "blocked": blocked, "conditioned": int(conditioned)}
+
+    variants = map(variant, promising_rungs(problem, isa, target.threads))
+    return supported(variants, lambda knobs: _call(region, knobs, target))
+
+
 def _anchor(op: str) -> rules.Rule:
     activations = (rules.op(name) for name in ("LeakyRelu", "Relu"))
     return rules.pattern(
@@ -170,4 +190,4 @@ def _starts_well(region: Region) -> bool:
 
 
 _RULE = rules.fuse(rules.union(*map(_anchor, _OPS)), is_elementwise)
-FAMILY = Family("conv", _RULE, _variants, _call, _upgrade)
+FAMILY = Family("conv", _RULE, _variants, _call, _upgrade, _rungs)

@@ -6,6 +6,7 @@
 - `late`: defer the filters' transform along the last axis to run time.
 - `units`: how much of the output one block holds.
 - `blocked`: work in the host's blocked layout.
+- `rung`, `conditioned`: the precision if it is lowered, and whether the rows are conditioned.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,15 +14,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from math import gcd, prod
+from operator import itemgetter
 
 from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.gemm.units import MatrixUnit, Tile
 from collage.kernels.codegen.window import Window
-from collage.kernels.families.tuning import core_knobs, tile_of, with_other_micro_kernels
+from collage.kernels.families.tuning import core_knobs, rungs_for, tile_of, with_other_micro_kernels
 from collage.kernels.family import Knobs
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
@@ -30,6 +32,8 @@ from collage.plan.plan import Shape
 # Rounding error grows with a tile's positions, on one axis and in all.
 _LARGEST_AXIS = 11
 _LARGEST_COARSE_AXIS = 4  # for a micro-kernel that rounds more coarsely than float32
+# For a rung, the most positions of a quick tile and of an exact one: under this error, and over it.
+_FINE_RUNG, _RUNG_POSITIONS = 2e3, (((8, 36), (4, 16)), ((4, 16), (1, 1)))
 _MOST_POSITIONS = (11, 64, 216)  # by the number of transformed axes
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
@@ -68,7 +72,9 @@ def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
     """The best few tilings, then the best one with other blocks; and other micro-kernels."""
 
     def ranked_for(micro_kernel: MicroKernel) -> list[tuple[float, Knobs]]:
-        return sorted(_choices(problem, micro_kernel, isa, threads), key=lambda choice: choice[0])
+        largest = (_LARGEST_AXIS, 9, 7)[len(problem.windows) - 1]
+        largest = largest if micro_kernel.error <= 1 else _LARGEST_COARSE_AXIS
+        return sorted(_choices(problem, micro_kernel, isa, threads, largest), key=itemgetter(0))
 
     ranked = ranked_for(FLOAT32)
     best_cycles, best = ranked[0]
@@ -82,10 +88,28 @@ def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
     ]
     chosen = [*list(tilings.values())[:4], *others]
     chosen = [knobs for position, knobs in enumerate(chosen) if knobs not in chosen[:position]]
-    pixels = problem.output[0] * prod(problem.output[2:])
-    depth = layout.channels * prod(window.taps_a_phase for window in problem.windows)
-    size = Size(pixels, pixels, depth, layout.filters)
+    size = _size(problem, isa)
     return with_other_micro_kernels(chosen, lambda micro: ranked_for(micro)[0][1], size, isa)
+
+
+@cache
+def promising_rungs(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
+    """The error grows with Winograd's tile, so each tile counts as a rung of its own."""
+    found: list[Knobs] = []
+    for micro in rungs_for(_size(problem, isa), isa):
+        for on_one_axis, in_all in _RUNG_POSITIONS[micro.error > _FINE_RUNG]:
+            choices = _choices(problem, micro, isa, threads, on_one_axis, in_all)
+            knobs = dict(min(choices, key=itemgetter(0))[1])
+            layout = problem.layout(knobs, isa.lanes)
+            knobs["rung"] += f" in Winograd {knobs['tile']}" * bool(layout.transformed_axes)
+            found += [knobs, {**knobs, "units": _block_units(problem, layout, _BLOCK_FLOATS // 2)}]
+    return found
+
+
+def _size(problem: Problem, isa: Isa) -> Size:
+    pixels, merged = problem.output[0] * prod(problem.output[2:]), problem.merged_groups(isa.lanes)
+    depth = problem.channels * merged * prod(window.taps_a_phase for window in problem.windows)
+    return Size(pixels, pixels, depth, problem.filters * merged)
 
 
 def _transforms(window: Window, outputs: int, largest: int) -> Iterator[str]:
@@ -99,29 +123,41 @@ def _transforms(window: Window, outputs: int, largest: int) -> Iterator[str]:
 
 
 def _choices(
-    problem: Problem, micro_kernel: MicroKernel, isa: Isa, threads: int
+    problem: Problem,
+    micro_kernel: MicroKernel,
+    isa: Isa,
+    threads: int,
+    largest: int,
+    most_positions: int = max(_MOST_POSITIONS),
 ) -> Iterator[tuple[float, Knobs]]:
-    rank, taps = len(problem.windows), prod(window.taps for window in problem.windows)
+    """With up to `largest` positions on an axis."""
+    taps = prod(window.taps for window in problem.windows)
     raw = problem.channels * problem.filters * problem.groups * taps
     tiles = micro_kernel.unit.tiles(isa)
     if problem.filters * problem.merged_groups(isa.lanes) <= isa.lanes:
         tiles = [Tile(round_up(10, micro_kernel.unit.row_step), 1), *tiles]
-    largest = (_LARGEST_AXIS, 9, 7)[rank - 1] if micro_kernel.error <= 1 else _LARGEST_COARSE_AXIS
     axes = zip(problem.windows, problem.output[2:], strict=True)
     for parts in product(*(sorted(_transforms(window, size, largest)) for window, size in axes)):
         knobs = {"tile": ",".join(parts), "late": 0, "rows": 1, "vectors": 1, "units": 1}
         base = problem.layout(knobs, isa.lanes)
-        if base.positions > _MOST_POSITIONS[base.transformed_axes - 1]:
+        if base.positions > min(_MOST_POSITIONS[base.transformed_axes - 1], most_positions):
             continue
         can_defer = parts[-1] != "1/1" and micro_kernel == FLOAT32
         for deferred, tile in product(range(1 + can_defer), tiles):
             layout = replace(base, defers_filters=bool(deferred), tile=tile)
-            if base.transformed_axes and layout.weight_words > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
+            stored = layout.weight_words * _narrowing(micro_kernel)
+            if base.transformed_axes and stored > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
                 continue
-            units = _block_units(problem, layout, round(_BLOCK_FLOATS * micro_kernel.speed))
+            speed = micro_kernel.speed if isinstance(micro_kernel.unit, MatrixUnit) else 1
+            units = _block_units(problem, layout, round(_BLOCK_FLOATS * speed))
             cycles = _cycles(problem, replace(layout, units=units), micro_kernel, threads)
             core = core_knobs("winograd", micro_kernel, tile)
             yield cycles, {**knobs, **core, "late": deferred, "units": units}
+
+
+def _narrowing(micro_kernel: MicroKernel) -> float:
+    """The size of a rung's packed weights over that of floats."""
+    return micro_kernel.weight_bytes / 4 if micro_kernel.rung else 1
 
 
 def _grid(problem: Problem, axes: Sequence[Axis]) -> list[int]:
@@ -159,7 +195,7 @@ def _cycles(problem: Problem, layout: Layout, micro_kernel: MicroKernel, threads
         multiplying += (
             blocks * panels * layout.depth * layout.tile.vectors * (0.9 + last.transform.taps / 8)
         )
-    waiting = layout.weight_words / layout.groups / _STREAMED_FLOATS
+    waiting = layout.weight_words * _narrowing(micro_kernel) / layout.groups / _STREAMED_FLOATS
 
     def per_value(axes: Sequence[Axis]) -> float:
         return sum(0.8 + axis.transform.size / 8 for axis in axes if axis.transform.size > 1)
@@ -168,6 +204,11 @@ def _cycles(problem: Problem, layout: Layout, micro_kernel: MicroKernel, threads
     staged = runs * layout.outer_positions * (last.span(min(grid[-1], layout.units)) + 12)
     along_last = tiles * layout.positions * (1 + per_value([last]))
     inputs = staged * (2 + per_value(layout.outer)) + along_last * len(last.offsets)
+    if micro_kernel.scaling:  # Each row is gauged and rounded.
+        per_vector = (
+            3 + 6 * micro_kernel.scaling.wants_conditioning + 20 * layout.lanes / layout.depth
+        )
+        inputs += tiles * layout.positions * len(last.offsets) * per_vector
     inputs *= -(-layout.sources // layout.lanes) * (
         threads if blocks * layout.groups < threads else 1
     )

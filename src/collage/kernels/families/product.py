@@ -4,9 +4,11 @@
   and one on plain tensors is `planar`.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
 - `block`: the most rows that a task takes. For `planar`, the most panels of pixels.
+- `rung`, `conditioned`: the precision if it is lowered, and whether the rows are conditioned.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
-from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
@@ -25,17 +26,18 @@ from collage.kernels.codegen.product.planar import PlanarProduct
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.codegen.product.schemes import MOST_UNEVEN, STORED_WEIGHTS
 from collage.kernels.codegen.product.strassen import StrassenOutput, StrassenRows
-from collage.kernels.families.product_tuning import variants_by_algorithm
+from collage.kernels.families.product_tuning import rung_variants, variants_by_algorithm
 from collage.kernels.families.tuning import direct_gemm, tile_of, upgraded
 from collage.kernels.family import (
     Call,
     Family,
     Knobs,
-    Packed,
+    Operands,
     interleaved,
     need,
     only_output,
     shape_of,
+    supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of
 from collage.kernels.matching.depthwise import DEPTHWISE
@@ -50,6 +52,7 @@ from collage.kernels.matching.product import (
     prologue_of,
     sides_of,
 )
+from collage.kernels.matching.rungs import channels_for, weight_operands
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import micro_kernel_for
 from collage.kernels.sizes import ceil_div, padded_stride, round_up
@@ -71,8 +74,8 @@ def _matrix_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     sink = Output(
         matrix_of(node).shape[1], epilogue_of(translation, after, result, last), destination
     )
-    kernel, weights = _packed_gemm(node, None, sink, knobs, isa)
-    inputs = {"input": data, "weights": weights, **translation.operands, **stated}
+    kernel, weights = _packed_gemm(region, None, sink, knobs, isa)
+    inputs = {"input": data, **weights, **translation.operands, **stated}
     return Call(kernel, inputs, {"output": output})
 
 
@@ -89,16 +92,17 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         need_whole_images(translation, result)
         source = PixelRows(prologue, knobs["block"])
         kernel, widths = direct_gemm(source, depth, columns, epilogue, knobs, isa.lanes)
-        weights = matrix_of(node).in_panels(FLOAT32, depth, widths)
+        weights: Operands = {"weights": matrix_of(node).in_panels(FLOAT32, depth, widths)}
     else:
-        kernel, weights = _packed_gemm(node, prologue, Output(columns, epilogue), knobs, isa)
-    inputs = {**inputs, "weights": weights, **operands}
+        kernel, weights = _packed_gemm(region, prologue, Output(columns, epilogue), knobs, isa)
+    inputs = {**inputs, **weights, **operands}
     return Call(kernel, inputs, {"output": output}, blocked | {"input", "gate", "output"})
 
 
 def _packed_gemm(
-    node: Node, prologue: Prologue | None, sink: Output, knobs: Knobs, isa: Isa
-) -> tuple[Gemm, Packed]:
+    region: Region, prologue: Prologue | None, sink: Output, knobs: Knobs, isa: Isa
+) -> tuple[Gemm, Operands]:
+    node = anchor_of(region, _OPS)[1]
     matrix, tile, (depth, columns) = matrix_of(node), tile_of(knobs), sides_of(node, isa)
     parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_has_even_columns) else 1
     micro_kernel = micro_kernel_for(knobs["micro_kernel"], isa, matrix if parts == 1 else None)
@@ -108,7 +112,9 @@ def _packed_gemm(
     schedule = schedule_for(tile, isa.lanes)
     if parts == 1:
         kernel = Gemm(source, Weights(depth, panels, schedule), micro_kernel, tile, sink)
-        return kernel, matrix.in_panels(micro_kernel, depth, [width] * panels)
+        gather = partial(matrix.panels, depth, [width] * panels)
+        channels = channels_for(region.graph, node, knobs)
+        return kernel, weight_operands(matrix, micro_kernel, gather, depth, isa.lanes, channels)
 
     def quarters() -> Gather:
         starts = matrix.columns(range(0, 2 * panels * width, 2 * width))
@@ -118,7 +124,7 @@ def _packed_gemm(
 
     weights = Weights(depth, panels, schedule, len(STORED_WEIGHTS))
     kernel = Gemm(StrassenRows(source), weights, micro_kernel, tile, StrassenOutput(sink))
-    return kernel, matrix.packed(micro_kernel, quarters)
+    return kernel, weight_operands(matrix, micro_kernel, quarters, depth, isa.lanes)
 
 
 def _has_even_columns(weights: NDArray[Any]) -> bool:
@@ -159,6 +165,11 @@ def _variants(region: Region, target: Target) -> Sequence[Knobs]:
     return interleaved(kinds, lambda knobs: _call(region, knobs, target))
 
 
+def _rungs(region: Region, target: Target) -> Sequence[Knobs]:
+    variants = rung_variants(region.graph, anchor_of(region, _OPS)[1], target.instructions)
+    return supported(variants, lambda knobs: _call(region, knobs, target))
+
+
 def _upgrade(knobs: Knobs) -> Knobs:
     if "span" in knobs or "panels" in knobs:
         return upgraded(knobs, "direct" if "span" in knobs else "planar")
@@ -191,4 +202,4 @@ def _anchors() -> rules.Rule:
 
 
 _RULE = with_destinations(rules.fuse(_anchors(), is_elementwise))
-FAMILY = Family("product", _RULE, _variants, _call, _upgrade)
+FAMILY = Family("product", _RULE, _variants, _call, _upgrade, _rungs)

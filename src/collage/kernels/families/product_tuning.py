@@ -1,14 +1,23 @@
 """The variants of a product that are worth measuring."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from math import prod
 
-from collage.graph.graph import Node
+from collage.graph.graph import Graph, Node
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
-from collage.kernels.families.tuning import core_knobs, direct_knobs, with_other_micro_kernels
+from collage.kernels.families.tuning import (
+    core_knobs,
+    direct_knobs,
+    rungs_for,
+    with_other_micro_kernels,
+)
 from collage.kernels.family import Knobs, shape_of
 from collage.kernels.matching.product import matrix_of, sides_of
+from collage.kernels.matching.rungs import can_condition
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 
@@ -35,48 +44,73 @@ def _size(node: Node, depth: int, columns: int) -> Size:
     return Size(rows // own_columns, fewest // own_columns, depth, columns)
 
 
+def _planar(depth: int, isa: Isa, micro_kernel: MicroKernel, tile: Tile | None = None) -> Knobs:
+    tile = tile or micro_kernel.unit.tiles(isa)[0]
+    panels = min(16, 1 + _BLOCK_FLOATS // (depth * tile.vectors * isa.lanes))
+    return {**core_knobs("planar", micro_kernel, tile), "block": panels}
+
+
 def _planar_variants(node: Node, isa: Isa) -> list[Knobs]:
-    depth, columns = matrix_of(node).shape
-
-    def variant(micro_kernel: MicroKernel, tile: Tile | None = None) -> Knobs:
-        tile = tile or micro_kernel.unit.tiles(isa)[0]
-        panels = min(16, 1 + _BLOCK_FLOATS // (depth * tile.vectors * isa.lanes))
-        return {**core_knobs("planar", micro_kernel, tile), "block": panels}
-
+    size = _size(node, *matrix_of(node).shape)
+    variant = partial(_planar, size.depth, isa)
     variants = [variant(FLOAT32, tile) for tile in FLOAT32.unit.tiles(isa)]
-    return with_other_micro_kernels(variants, variant, _size(node, depth, columns), isa)
+    return with_other_micro_kernels(variants, variant, size, isa)
+
+
+def _packed(
+    size: Size,
+    isa: Isa,
+    algorithm: str,
+    blocks: float,
+    choice: int = 0,
+    micro_kernel: MicroKernel = FLOAT32,
+) -> Knobs:
+    """`blocks` is a multiple of the usual block, and `choice` counts among the tiles."""
+    parts = 2 if algorithm == "strassen" else 1
+
+    def padded_size(tile: Tile) -> int:
+        tall, wide = parts * tile.rows, parts * tile.vectors * isa.lanes
+        padded = round_up(size.rows, tall) * round_up(size.columns, wide)
+        return padded // (1 + size.rows * size.columns // 25)
+
+    # A broadcast to 16 lanes is dear, so there the wider tile has the first place.
+    tiles = micro_kernel.unit.tiles(isa)[:: -1 if isa.lanes == 16 else 1]
+    tile = sorted(tiles, key=padded_size)[choice]
+    # Each block reads all the weights, so large ones need more rows to be worth the wait.
+    fewest = 96 if size.depth * size.columns > 100_000 else 48
+    block = round(blocks * min(max(_BLOCK_FLOATS // size.depth, fewest), 256))
+    return {
+        **core_knobs(algorithm, micro_kernel, tile),
+        "block": round_up(block, parts * tile.rows),
+    }
 
 
 def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
-    depth, columns = sides_of(node, isa)
-    size, lanes = _size(node, depth, columns), isa.lanes
-
-    def variant(
-        algorithm: str, block: int, choice: int = 0, micro_kernel: MicroKernel = FLOAT32
-    ) -> Knobs:
-        parts = 2 if algorithm == "strassen" else 1
-
-        def padded_size(tile: Tile) -> int:
-            tall, wide = parts * tile.rows, parts * tile.vectors * lanes
-            padded = round_up(size.rows, tall) * round_up(columns, wide)
-            return padded // (1 + size.rows * columns // 25)
-
-        # A broadcast to 16 lanes is dear, so there the wider tile has the first place.
-        tiles = micro_kernel.unit.tiles(isa)[:: -1 if lanes == 16 else 1]
-        tile = sorted(tiles, key=padded_size)[choice]
-        knobs = core_knobs(algorithm, micro_kernel, tile)
-        return {**knobs, "block": round_up(block, parts * tile.rows)}
-
-    # Each block reads all the weights, so large ones need more rows to be worth the wait.
-    block = min(max(_BLOCK_FLOATS // depth, 96 if depth * columns > 100_000 else 48), 256)
-    variants = [variant("packed", *each) for each in ((block, 0), (2 * block, 0), (block, 1))]
-    if min(depth, columns) >= 192 and size.rows >= 96:
-        halved = [
-            variant("strassen", *each) for each in ((2 * block, 0), (block, 0), (2 * block, 1))
-        ]
+    size = _size(node, *sides_of(node, isa))
+    variant = partial(_packed, size, isa)
+    variants = [variant("packed", *each) for each in ((1, 0), (2, 0), (1, 1))]
+    if min(size.depth, size.columns) >= 192 and size.rows >= 96:
+        halved = [variant("strassen", *each) for each in ((2, 0), (1, 0), (2, 1))]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
 
     def other(micro_kernel: MicroKernel) -> Knobs:
-        return variant("packed", round(block * micro_kernel.speed), 0, micro_kernel)
+        return variant("packed", micro_kernel.speed, 0, micro_kernel)
 
     return with_other_micro_kernels(variants, other, size, isa, matrix_of(node))
+
+
+def rung_variants(graph: Graph, node: Node, isa: Isa) -> Iterator[Knobs]:
+    """Small blocks leave each thread its own rows to round. Large ones read the weights less."""
+    depth, columns = sides_of(node, isa)
+    if not (depth and columns):
+        size = _size(node, *matrix_of(node).shape)
+        rungs = rungs_for(size, isa, are_weights_constant=False)
+        yield from (_planar(size.depth, isa, micro_kernel) for micro_kernel in rungs)
+        return
+    size = _size(node, depth, columns)
+    for micro_kernel, blocks in product(rungs_for(size, isa), (1, 3)):
+        conditioned = can_condition(graph, node, micro_kernel)
+        yield {
+            **_packed(size, isa, "packed", blocks, 0, micro_kernel),
+            "conditioned": int(conditioned),
+        }

@@ -18,6 +18,7 @@ _DIRECT_FLOATS = 40_000  # of a block's input, which should stay in the second-l
 
 def core_knobs(algorithm: str, micro_kernel: MicroKernel, tile: Tile) -> Knobs:
     names = {"algorithm": algorithm, "micro_kernel": micro_kernel.name}
+    names |= {"rung": micro_kernel.rung} if micro_kernel.rung else {}
     return {**names, "rows": tile.rows, "vectors": tile.vectors}
 
 
@@ -39,12 +40,22 @@ def with_other_micro_kernels(
     variants, has_exact = list(variants), False
     for micro_kernel in micro_kernels(isa).values():
         rank = micro_kernel.rank(size) if micro_kernel.rank else None
-        if rank is None or (has_exact and micro_kernel.holds):
+        if rank is None or micro_kernel.rung or (has_exact and micro_kernel.holds):
             continue
         if is_exact(micro_kernel, weights):
             variants.insert(rank, variant(micro_kernel))
             has_exact |= micro_kernel.holds is not None
     return variants
+
+
+def rungs_for(size: Size, isa: Isa, *, are_weights_constant: bool = True) -> list[MicroKernel]:
+    """The rungs that are worth a try for a layer. Some can prepare only constant weights."""
+    return [
+        row
+        for row in micro_kernels(isa).values()
+        if row.rung and row.rank and row.rank(size) is not None
+        if are_weights_constant or (row.rounds_rows and not row.unit.header)
+    ]
 
 
 def direct_knobs(depth: int, columns: int, pixels: int, isa: Isa) -> Knobs:

@@ -69,6 +69,7 @@ class Matrix:
         return along(self.column_axis, len(shape_of(self.value)), positions)
 
     def packed(self, micro_kernel: MicroKernel, gather: Callable[[], Gather]) -> Packed:
+        """As they are. A rung's codes come from `rungs.py`."""
         need(prod(shape_of(self.value)) < MOST_WEIGHTS, "it has 2**30 weights or more")
         packer = Packer(micro_kernel)
 
@@ -81,12 +82,12 @@ class Matrix:
 
         return Packed(packer.code(str(self.value.dtype)), arrays)
 
-    def in_panels(self, micro_kernel: MicroKernel, depth: int, widths: Sequence[int]) -> Packed:
+    def panels(self, depth: int, widths: Sequence[int]) -> Gather:
         """Padded with zeros to this depth, and to panels of these numbers of columns."""
-        return self.packed(
-            micro_kernel,
-            lambda: Gather(self.depths(range(depth)), self.columns(range(sum(widths))), widths),
-        )
+        return Gather(self.depths(range(depth)), self.columns(range(sum(widths))), widths)
+
+    def in_panels(self, micro_kernel: MicroKernel, depth: int, widths: Sequence[int]) -> Packed:
+        return self.packed(micro_kernel, lambda: self.panels(depth, widths))
 
 
 def micro_kernel_for(

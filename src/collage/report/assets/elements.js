@@ -40,5 +40,5 @@ function paint(backend) {
 }
 
 function chip(backend) {
-  return element("span", "chip", element("i", `fill ${paint(backend)}`), backend);
+  return element("span", "chip", element("i", `fill ${paint(backend.split("/")[0])}`), backend);
 }

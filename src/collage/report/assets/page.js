@@ -122,6 +122,7 @@ byId("figures").append(
 );
 for (const [id, section] of Object.entries(data.sections)) showSection(id, section);
 showIntervals();
+showFrontier();
 showTimeline();
 linkRegions();
 if (!data.hasEdges) byId("graph-help").prepend("Arrows show only the running order. ");

@@ -60,7 +60,8 @@ class _BoundOutputs:
         self.sink, self.b, self.grid, self.output_sizes = sink, b, source.grid, source.output_sizes
         layout, micro = source.layout, gemm.micro_kernel
         self.layout = layout
-        self.is_exact, self.bound = micro.is_integer, MOST_CANCELLED / micro.error
+        self.is_exact = micro.is_integer
+        self.bound = MOST_CANCELLED / (1 if micro.rung else micro.error)
         self.shape = [source.batch, *self.output_sizes]
         self.shape.insert(len(self.shape) if self.is_exact else 1, layout.groups * layout.filters)
         self.epilogue = sink.epilogue.bind(b, self.shape)

@@ -20,6 +20,7 @@ from collage.kernels.codegen.builder import Builder, Expr, index, least, most, w
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.sizes import ceil_div
@@ -120,7 +121,9 @@ class Gemm:
             count = b.let(least(count, weights.panels - chunk * count))
         layout = depth, weights.schedule, weights.planes, weights.transform
         if not weights.narrow:
-            yield Panels(start, count, vectors, *layout)
+            facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)
+            scales = b.tensor("scales").at(facts) if micro.scaling else None
+            yield Panels(start, count, vectors, *layout, scales)
             return
         with b.when(index(chunk) < weights.panels - weights.narrow):
             yield Panels(start, count, vectors, *layout)

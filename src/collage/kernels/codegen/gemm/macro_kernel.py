@@ -28,7 +28,9 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
-from collage.kernels.codegen.gemm.units import Tile, TileProduct
+from collage.kernels.codegen.gemm.rounding import rounded_rows
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
+from collage.kernels.codegen.gemm.units import Scales, Tile, TileProduct
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 _STREAMS = 4
@@ -72,54 +74,19 @@ class MacroKernel:
             self._nest(tile, rows, panels, sums)
 
     def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
-        """The rows as the micro-kernel multiplies them. They are kept, unless `is_new` holds."""
-        b, micro, unit = self.b, self.micro_kernel, self.unit
-        if not micro.rounds_rows:
-            return rows
-        depth, run = micro.words(rows.depth), unit.depth_step * unit.parts
-        stride = (divide_up(depth * unit.parts, 2 * LINE) * 2 + 1) * LINE
-        plane_words = round_up(rows.most, unit.row_step) * stride
-        words = b.allocate(micro.rows, rows.planes * plane_words)
-        elements, per_step = replace(words, per_word=1), unit.depth_step * micro.per_word
-        with (
-            nullcontext() if is_new is None else b.when(is_new),
-            b.loop(rows.planes) as plane,
-            b.loop(rows.count) as row,
-        ):
-            source = rows.plane(plane).at(self._row_offset(rows, row))
-            target = elements.at((plane * plane_words + row * stride) * micro.per_word)
-            with b.loop(divide(depth, unit.depth_step)) as step:
-                for start in range(0, per_step, b.lanes):
-                    first = step * per_step + start
-                    is_whole = isinstance(rows.depth, int) and rows.depth % per_step == 0
-                    mask = None if is_whole else b.mask(0, rows.depth - first)
-                    offset = divide(first, rows.run) * rows.run_stride if rows.run else first
-                    for part, vector in enumerate(micro.rounded(b, (source + offset).load(mask))):
-                        (target + (step * unit.parts + part) * per_step + start).store(vector)
-        return Rows(
-            lambda plane: words + plane * plane_words,
-            *(rows.count, rows.most, depth, stride, rows.planes, rows.first_weights),
-            run=unit.depth_step,
-            run_stride=run,
-        )
+        return rounded_rows(self.b, self.micro_kernel, self.tile, rows, is_new)
 
     def pack_panels(
         self, into: Pointer, depth: Expr, columns: Expr, matrix: Pointer, stride: Expr
     ) -> None:
-        """Pack a right matrix that is not constant, from rows that are `stride` apart."""
-        b, micro = self.b, self.micro_kernel
-        width, words = self.tile.vectors * b.lanes, b.let(micro.words(depth))
-        with b.loop(words) as word, b.loop(divide_up(columns, width)) as panel:
-            depths = [word * micro.per_word + i for i in range(micro.per_word)]
-            target = into + (panel * words + word) * (self.unit.parts * width)
+        """Pack a right matrix of floats that is not constant, from rows that are `stride` apart."""
+        b, width = self.b, self.tile.vectors * self.b.lanes
+        with b.loop(depth) as row, b.loop(divide_up(columns, width)) as panel:
             for start in range(0, width, b.lanes):
-                column, floats = panel * width + start, []
-                for own in depths:
-                    source = matrix + own * stride + column
-                    (source + _ROWS_AHEAD * stride).prefetch()
-                    end = choose(index(own) < depth, columns, 0) if micro.rounds_rows else columns
-                    floats.append(source.load(b.mask(0, end - column)))
-                micro.put_weights(b, target + start, width, floats)
+                source = matrix + row * stride + (column := panel * width + start)
+                (source + _ROWS_AHEAD * stride).prefetch()
+                target = into + (panel * depth + row) * width + start
+                target.store(source.load(b.mask(0, columns - column)))
 
     def _nest(self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, streams: int = 1) -> None:
         b, width = self.b, tile.vectors * self.b.lanes
@@ -147,6 +114,7 @@ class MacroKernel:
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
                     *(target, sums.stride, is_first, prefetch, streams),
+                    self._scales(rows, panels, place),
                 )
                 self.unit.multiply(b, work)
                 if sums.finish:
@@ -247,11 +215,15 @@ class MacroKernel:
 
         return prefetch
 
-    def _row_offset(self, rows: Rows, row: Expr) -> Expr:
-        if rows.edge != "padded":
-            return row * rows.stride
-        group, within = self.b.split(row, [0, self.tile.rows])
-        return group * rows.tile_stride + within * rows.stride
+    def _scales(self, rows: Rows, panels: Panels, place: Place) -> Scales | None:
+        if not panels.scales:
+            return None
+        plane = place.panel * panels.planes + rows.first_weights + place.plane
+        return Scales(
+            rows.steps(place.plane).at(place.row) if rows.steps else None,
+            panels.scales.at(plane * COLUMN_FACTS * panels.vectors * self.b.lanes),
+            has_offset=bool(self.micro_kernel.offset) and not self.unit.header,
+        )
 
 
 def _part(b: Builder, depth: Expr, steps: int, parts: Expr, number: Expr) -> tuple[Expr, Expr]:

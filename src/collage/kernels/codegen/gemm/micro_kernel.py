@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
-from collage.kernels.codegen.gemm.units import MatrixUnit, VectorUnit
+from collage.kernels.codegen.gemm.scaling import Scaling
+from collage.kernels.codegen.gemm.units import Unit
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import converted, shuffle
-from collage.kernels.sizes import round_up
+from collage.kernels.codegen.vector import ROUNDER, bits_of, converted, fma, integers, shuffle
+from collage.kernels.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class MicroKernel:
     """A row of the table. Words are types such as `float32` or `int16x2`."""
 
     name: str  # the value of the knob `micro_kernel`
-    unit: VectorUnit | MatrixUnit
+    unit: Unit
     isas: tuple[str, ...] = ()  # the instruction sets that it is for. None stands for all.
     takes: tuple[str, ...] = ("float32",)  # the types of activations
     rows: str = "float32"  # the word that the rows are multiplied as
@@ -43,6 +44,8 @@ class MicroKernel:
     rank: Callable[[Size], int | None] | None = field(default=None, repr=False)
     speed: float = 1.0  # roughly, as a multiple of float32's
     error: float = 1.0  # its rounding error, likewise
+    rung: str = ""  # its name on the precision ladder, if it may be used only under a budget
+    scaling: Scaling | None = None  # if it multiplies floats as integer codes
 
     @property
     def is_integer(self) -> bool:
@@ -65,22 +68,39 @@ class MicroKernel:
         """What a source packs its rows as."""
         return self.rows if self.is_integer else "float32"
 
+    @property
+    def weight_bytes(self) -> int:
+        return np.dtype(word_parts(self.weights)[0]).itemsize * self.unit.parts
+
+    @property
+    def depths_a_run(self) -> int:
+        return self.unit.depth_step * self.per_word
+
+    @property
+    def offset(self) -> int:
+        """What is added to the rows' scaled codes, where the instruction wants them unsigned."""
+        return 128 if self.scaling and self.rows.startswith("uint8") else 0
+
     def words(self, depth: Expr) -> Expr:
         """The words that are multiplied for a source's row of this many, with their padding."""
         if not self.rounds_rows:
             return depth
-        step = self.unit.depth_step * self.per_word
-        if isinstance(depth, int):
-            return round_up(depth, step) // self.per_word
-        return divide_up(depth, step) * self.unit.depth_step
+        runs = (ceil_div if isinstance(depth, int) else divide_up)(depth, self.depths_a_run)
+        return runs * (self.unit.header + self.unit.depth_step)
 
-    def rounded(self, b: Builder, floats: Expr) -> list[Expr]:
-        element = word_parts(self.weights)[0]
-        return self.round(b, floats) if self.round else [converted(floats, element)]
+    def rounded(self, b: Builder, floats: Expr, word: str, factor: Expr = None) -> list[Expr]:
+        """A vector's parts, in the elements of `word`. Scaled rows give the `factor`."""
+        element = word_parts(word)[0]
+        if not self.scaling:
+            return self.round(b, floats) if self.round else [converted(floats, element)]
+        factor, offset = (1.0, 0) if factor is None else (factor, self.offset)
+        codes = b.let(bits_of(b, fma(b, floats, factor, ROUNDER + offset)))
+        upper = [(codes + integers(b, 128)) >> integers(b, 8)] * (self.unit.parts - 1)
+        return [converted(part, element) for part in (*upper, codes)]
 
     def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
         """Store one word's depths of a vector of columns. Each part has a line of the panel."""
-        parts = zip(*(self.rounded(b, vector) for vector in floats), strict=True)
+        parts = zip(*(self.rounded(b, vector, self.weights) for vector in floats), strict=True)
         picks = [depth * b.lanes + lane for lane in range(b.lanes) for depth in range(len(floats))]
         for number, part in enumerate(parts):
             (line + number * width).store(shuffle(b, part, picks) if part[1:] else part[0])

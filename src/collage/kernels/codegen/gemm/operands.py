@@ -29,6 +29,7 @@ class Rows:
     tile_stride: Expr = None  # of padded rows, from one tile's first to the next one's
     may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
     is_far: bool = False  # They may not be in the cache yet.
+    steps: Callable[[Expr], Pointer] | None = None  # of a plane's rows, if they are scaled codes
 
 
 class Transform(Protocol):
@@ -64,6 +65,7 @@ class Panels:
     planes: int = 1
     # If the planes are made at run time, its taps take the place of the parts.
     transform: Transform | None = None
+    scales: Pointer | None = None  # of scaled codes, as [panel][plane][fact][a tile's width]
 
 
 @dataclass(frozen=True)

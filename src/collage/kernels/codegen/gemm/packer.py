@@ -77,6 +77,26 @@ class Gather:
     terms: Coordinates | None = None
     mix: NDArray[Any] = field(default_factory=lambda: np.ones((1, 1)))
 
+    @property
+    def width(self) -> int | None:
+        """Of every panel, if they are alike."""
+        first, *others = {self.widths} if isinstance(self.widths, int) else set(self.widths)
+        return None if others else first
+
+    def apply(self, plain: NDArray[Any], columns: slice) -> NDArray[Any]:
+        """Some columns as [plane][depth][column], for those who must see them before the load."""
+        rank, own = plain.ndim, self.columns[columns]
+        terms = np.zeros((1, rank), np.int64) if self.terms is None else self.terms
+        rows = sums_of(terms, self.depths)
+        strides = [prod(plain.shape[axis + 1 :]) for axis in range(rank)]
+        values = plain.take(np.add.outer(rows @ strides, own @ strides), mode="clip")
+        for size, of_rows, of_columns in zip(plain.shape, rows.T, own.T, strict=True):
+            if of_rows.min() + of_columns.min() < 0 or of_rows.max() + of_columns.max() >= size:
+                values[np.add.outer(of_rows, of_columns).astype(np.uint64) >= size] = 0
+        if self.mix.size > 1:
+            values = self.mix.astype(values.dtype) @ values.reshape(len(terms), -1)
+        return np.reshape(values, (len(self.mix), len(self.depths), len(own)))
+
 
 @dataclass(frozen=True)
 class Packer:
@@ -106,7 +126,7 @@ class Packer:
             return np.column_stack([table, table @ strides]).astype(np.int32)
 
         depth = len(gather.depths)
-        depth = depth if micro.is_integer else micro.words(depth) * micro.per_word
+        depth = depth if plain.dtype.kind != "f" else micro.words(depth) * micro.per_word
         widths = gather.widths
         widths = [widths] * (count // widths) if isinstance(widths, int) else widths
         terms = np.zeros((1, rank), np.int64) if gather.terms is None else gather.terms

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
-from collage.kernels.codegen.gemm.units import MatrixUnit, VectorUnit
+from collage.kernels.codegen.gemm.scaling import Limits, Scaling
+from collage.kernels.codegen.gemm.units import DeepUnit, MatrixUnit, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -132,9 +133,17 @@ def _pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
     return b.intrinsic(_PAIRS[b.lanes], f"int32x{b.lanes}", x, weights) + sums
 
 
-def _saturating_pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
-    shorts = b.intrinsic(_SATURATING_PAIRS[b.lanes], f"int16x{2 * b.lanes}", x, weights)
+def _add_pairs(b: Builder, x: Expr, weights: Expr, shorts: Expr) -> Expr:
+    return b.intrinsic(_SATURATING_PAIRS[b.lanes], f"int16x{2 * b.lanes}", x, weights) + shorts
+
+
+def _widen(b: Builder, shorts: Expr, sums: Expr) -> Expr:
     return _pairs(b, shorts, tirx.Broadcast(tirx.const(1, "int16"), 2 * b.lanes), sums)
+
+
+def _saturating_pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    zeros = tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
+    return _widen(b, _add_pairs(b, x, weights, zeros), sums)
 
 
 def _dot(instruction: str, b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
@@ -176,7 +185,74 @@ _UINT8 = [
 # The same instructions: `MicroKernel.as_words` flips the sign bit where they want the other sign.
 _INT8 = [replace(row, name="int8", takes=("int8",)) for row in _UINT8]
 
+# The rungs of the precision ladder. Floats go in and come out, and are rounded on the way.
+
+
+def _where_rounding_pays(size: Size) -> int | None:
+    return 0 if size.depth >= 32 and size.columns >= 16 else None
+
+
+def _for_few_rows(size: Size) -> int | None:
+    return 0 if size.fewest_rows <= 8 and size.depth * size.columns >= 100_000 else None
+
+
+def _fma_int8(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
+    return fma(b, x, converted(weights, "float32"), sums)
+
+
+def _nearest_bfloat16(b: Builder, x: Expr) -> list[Expr]:
+    return _head_and_rest(b, x)[:1]
+
+
+def _scaled(
+    rung: str, row: MicroKernel, scaling: Scaling, speed: float, error: float
+) -> MicroKernel:
+    """A row's integer instruction, for floats."""
+    own = {"name": f"scaled_{rung}", "rung": rung, "speed": speed, "error": error}
+    rank = row.rank or _where_rounding_pays
+    return replace(row, takes=("float32",), holds=None, rank=rank, scaling=scaling, **own)  # type: ignore[arg-type]
+
+
+# Each norm leaves room for the rounding, so that the two multiply to less than 2**31, or 2**15.
+_SHORTS = Scaling(Limits(norm=32_500), Limits(peak=32_767, norm=65_300))
+_BYTES = Scaling(Limits(peak=127), Limits(peak=127), wants_conditioning=True)
+_DEEP_BYTES = Scaling(
+    Limits(peak=127, half_run_norm=178), Limits(127, half_run_norm=179, pair=127), True
+)
+_TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639))
+_DEEP = _bytes(DeepUnit(_add_pairs, temporaries=1, widen=_widen), ("avx2", "avx512"))
+_TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None)
+_RUNGS = [
+    _scaled("int8", replace(_TILES, unit=MatrixUnit("tdpbssd")), _BYTES, 9, 4e4),
+    *(_scaled("int8", row, _BYTES, 4, 4e4) for row in _UINT8[:3]),
+    _scaled("int8", _DEEP, _DEEP_BYTES, 2.5, 5e4),
+    _scaled(
+        "two_bytes",
+        replace(_TILES, unit=MatrixUnit("tdpbssd", ((0, 0), (0, 1), (1, 0)))),
+        *(_TWO_BYTES, 4, 250),
+    ),
+    *(
+        _scaled("int16", row, _SHORTS, speed, 1e3)
+        for row, speed in zip(_INT16, (2, 1.6), strict=False)
+    ),
+    replace(
+        _SPLIT_BFLOAT16,
+        name="rounded_bfloat16",
+        unit=MatrixUnit("tdpbf16ps"),
+        round=_nearest_bfloat16,
+        speed=6,
+        error=8e3,
+        rung="bfloat16",
+    ),
+    _scaled(
+        "int8_weights",
+        MicroKernel("", VectorUnit(_fma_int8), weights="int8", rank=_for_few_rows),
+        *(Scaling(None, Limits(peak=127)), 1, 3e4),
+    ),
+]
+
 TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
+TABLE += _RUNGS
 
 
 def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:

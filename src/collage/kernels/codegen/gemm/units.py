@@ -1,16 +1,20 @@
-"""The two kinds of hardware that multiply a tile: vector registers, and AMX's matrix registers."""
+"""The ways to multiply a tile: in vector registers, in 16 bits of them, or in AMX's registers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import gcd
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, negated
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, negated, word_parts
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, RUN
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import broadcast
+from collage.kernels.codegen.vector import broadcast, converted, fma, splat, weighted
 from collage.kernels.sizes import ceil_div
 from collage.plan.machine import Isa
+
+Cell = tuple[int, int]  # of a tile: a row and a vector
 
 _UNROLLED = 4  # steps, with 32 registers: over more, LLVM loads so far ahead that it spills
 _CHAINS = 8  # of sums that do not wait for each other, to keep the multipliers busy
@@ -22,6 +26,15 @@ class Tile:
 
     rows: int
     vectors: int
+
+
+@dataclass(frozen=True)
+class Scales:
+    """What turns a tile's sums of codes into floats."""
+
+    rows: Pointer | None  # their steps
+    columns: Pointer  # their steps, first sums and biases, each a tile's width
+    has_offset: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,64 @@ class TileProduct:
     is_first: Expr  # Unless this holds or is None, the product is added to the sums.
     prefetch: Callable[[Expr], None]  # in each iteration
     streams: int = 1  # parts of the depth that are read side by side
+    scales: Scales | None = None
+
+    @property
+    def cells(self) -> list[Cell]:
+        return list(product(range(self.tile.rows), range(self.tile.vectors)))
+
+    def place(self, b: Builder, row: Expr, vector: int) -> Pointer:
+        offset: int = row * self.sums_stride + vector * b.lanes
+        return self.sums + offset
+
+    def zeros(self, b: Builder) -> Expr:
+        """Of the type that the products are added in."""
+        dtype = "int32" if self.scales and self.scales.rows else self.sums.dtype
+        return tirx.Broadcast(tirx.const(0, dtype), b.lanes)
+
+    def finish(self, b: Builder, totals: Mapping[Cell, Expr]) -> None:
+        """Set the sums to these totals, or add the totals to them."""
+        if self.scales:
+            self._finish_codes(b, totals, self.scales)
+            return
+        places = {cell: self.place(b, *cell) for cell in totals}
+        own = {cell: b.variable(total) for cell, total in totals.items()}
+        if self.is_first is not None:
+            with b.when(negated(self.is_first)):
+                for cell, total in own.items():
+                    total.set(total.get() + places[cell].load())
+        for cell, place in places.items():
+            place.store(own[cell].get())
+
+    def _finish_codes(self, b: Builder, totals: Mapping[Cell, Expr], scales: Scales) -> None:
+        """Through memory and in a loop, which costs little and compiles far quicker."""
+        width = self.tile.vectors * b.lanes
+        codes = b.allocate(word_parts(str(self.zeros(b).ty.dtype))[0], self.tile.rows * width)
+        for (row, vector), total in totals.items():
+            (codes + (row * width + vector * b.lanes)).store(total)
+        self.scale(b, scales, lambda offset: converted((codes + offset).load(), "float32"))
+
+    def scale(self, b: Builder, scales: Scales, total: Callable[[Expr], Expr]) -> None:
+        """Like `finish`, for totals that lie at their offsets within the tile."""
+        width, columns = self.tile.vectors * b.lanes, range(0, self.tile.vectors * b.lanes, b.lanes)
+        steps, first_sums, biases = (
+            [(scales.columns + (fact * width + column)).load() for column in columns]
+            for fact in range(COLUMN_FACTS)
+        )
+
+        def store(*, is_first: bool) -> None:
+            with b.loop(self.tile.rows) as row:
+                for v, column in enumerate(columns):
+                    value, place = total(row * width + column), self.place(b, row, v)
+                    value = value + first_sums[v] if is_first and scales.has_offset else value
+                    value = value * splat(b, scales.rows[row]) if scales.rows else value
+                    place.store(fma(b, value, steps[v], biases[v] if is_first else place.load()))
+
+        with nullcontext() if self.is_first is None else b.when(self.is_first):
+            store(is_first=True)
+        if self.is_first is not None:
+            with b.otherwise():
+                store(is_first=False)
 
 
 @dataclass(frozen=True)
@@ -51,6 +122,7 @@ class VectorUnit:
 
     row_step: ClassVar[int] = 1
     depth_step: ClassVar[int] = 1
+    header: ClassVar[int] = 0  # lines of a panel in front of each run of `depth_step` words
     parts: ClassVar[int] = 1
 
     def tiles(self, isa: Isa) -> list[Tile]:
@@ -64,8 +136,7 @@ class VectorUnit:
     def multiply(self, b: Builder, work: TileProduct) -> None:
         tile, lanes, steps = work.tile, b.lanes, work.steps
         row_stride, iteration_stride, step_stride = work.strides
-        cells = list(product(range(tile.rows), range(tile.vectors)))
-        zeros = tirx.Broadcast(tirx.const(0, work.sums.dtype), lanes)
+        cells, zeros = work.cells, work.zeros(b)
         copies = min(work.streams, ceil_div(_CHAINS, len(cells)))
         totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
         unrolled = steps if b.isa.registers < 32 else gcd(steps, _UNROLLED)
@@ -92,14 +163,51 @@ class VectorUnit:
             length, rest = divmod(work.iterations, work.streams)
             accumulate([stream * length for stream in range(work.streams)], length)
             accumulate([work.iterations - rest], rest)
-        places = {(row, v): work.sums + row * work.sums_stride + v * lanes for row, v in cells}
-        if work.is_first is not None:
-            with b.when(negated(work.is_first)):
-                for cell, total in totals[0].items():
-                    total.set(total.get() + places[cell].load())
-        for cell, place in places.items():
-            first, *others = (own[cell].get() for own in totals)
-            place.store(sum(others, first))
+        first, *others = totals
+        work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
+
+
+@dataclass(frozen=True)
+class DeepUnit(VectorUnit):
+    """Without VNNI, widening each pair of byte products would take a third of the time.
+
+    So a run of them is added in 16 bits first, on top of the sums that its header holds.
+    `multiply_add` does that for one word, and `widen` adds the two halves to the 32-bit sums.
+    """
+
+    widen: Callable[[Builder, Expr, Expr], Expr] = field(repr=False, kw_only=True)
+
+    depth_step: ClassVar[int] = RUN // 4
+    header: ClassVar[int] = 1
+
+    def multiply(self, b: Builder, work: TileProduct) -> None:
+        tile, lanes, (row_stride, iteration_stride, _) = work.tile, b.lanes, work.strides
+        width = tile.vectors * lanes
+        totals = b.allocate("int32", tile.rows * width)  # The halves fill the registers.
+        places = {(row, v): totals + row * width + v * lanes for row, v in work.cells}
+        for place in places.values():
+            place.store(work.zeros(b))
+        with b.loop(work.iterations) as i:
+            work.prefetch(i)
+            run, left = work.panel.at(i * work.steps * width), work.left.at(i * iteration_stride)
+            halves = {
+                (row, v): b.variable(
+                    tirx.reinterpret(f"int16x{2 * lanes}", (run + v * lanes).load())
+                )
+                for row, v in places
+            }
+            with b.loop(self.depth_step) as step:
+                weights = [
+                    (run + (step + 1) * width + v * lanes).load() for v in range(tile.vectors)
+                ]
+                for row in range(tile.rows):
+                    word = b.let(broadcast(b, left[row * row_stride + step]))
+                    for v, weight in enumerate(weights):
+                        halves[row, v].set(self.multiply_add(b, word, weight, halves[row, v].get()))
+            for cell, place in places.items():
+                place.store(self.widen(b, halves[cell].get(), place.load()))
+        assert work.scales
+        work.scale(b, work.scales, lambda at: converted((totals + at).load(), "float32"))
 
 
 @dataclass(frozen=True)
@@ -114,6 +222,7 @@ class MatrixUnit:
 
     row_step: ClassVar[int] = 16
     depth_step: ClassVar[int] = 16
+    header: ClassVar[int] = 0
 
     @property
     def parts(self) -> int:
@@ -134,6 +243,24 @@ class MatrixUnit:
         b.intrinsic("x86.ldtilecfg", None, configuration.address())
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
+        """Sums of codes pass through memory to be scaled. Terms of each weight take a pass."""
+        if not work.scales:
+            self._pass(b, work, self.terms)
+            return
+        width, levels = work.tile.vectors * 16, sorted(set(map(sum, self.terms)))
+        buffers = [b.allocate("int32", work.tile.rows * width) for _ in levels]
+        for level, buffer in zip(levels, buffers, strict=True):
+            own = replace(work, sums=buffer, sums_stride=width, is_first=None)
+            self._pass(b, own, [term for term in self.terms if sum(term) == level])
+        weights = [256.0 ** (2 * (self.parts - 1) - level) for level in levels]
+
+        def total(offset: Expr) -> Expr:
+            parts = [b.let(converted((buffer + offset).load(), "float32")) for buffer in buffers]
+            return weighted(b, weights, parts)
+
+        work.scale(b, work.scales, total)
+
+    def _pass(self, b: Builder, work: TileProduct, terms: Sequence[tuple[int, int]]) -> None:
         def run(instruction: str, registers: Sequence[int], *more: Expr) -> None:
             numbers = (tirx.const(register, "int8") for register in registers)
             b.intrinsic(f"x86.{instruction}", None, *numbers, *more)
@@ -157,7 +284,7 @@ class MatrixUnit:
         with b.loop(work.iterations) as i:
             work.prefetch(i)
             left, panel = work.left + i * iteration_stride, work.panel + i * 16 * self.parts * width
-            for before, term in zip([(-1, -1), *self.terms], self.terms, strict=False):
+            for before, term in zip([(-1, -1), *terms], terms, strict=False):
                 for tall in talls if term[0] != before[0] else ():
                     place = left + 16 * (tall * row_stride + term[0])
                     move("tileloadd64", 4 + tall, place, row_stride)
@@ -168,3 +295,6 @@ class MatrixUnit:
                     run(self.instruction, [2 * tall + wide, 4 + tall, 6 + wide])
         for register, place in places.items():
             move("tilestored64", register, place, work.sums_stride)
+
+
+Unit = VectorUnit | MatrixUnit

@@ -64,13 +64,19 @@ class BoundPackedRows:
         self.depth = gemm.weights.depth  # of a part, in whole vectors
         self.run_stride = self.tile.rows * b.lanes
         self.tile_stride = parts * self.depth * self.tile.rows
-        self.packed = b.allocate("float32", parts * source.block * parts * self.depth)
+        # Rounding makes a copy of its own, so it can read a plain matrix where that lies.
+        is_plain = not source.prologue and source.depth == self.depth
+        self.is_in_place = is_plain and parts == 1 and gemm.micro_kernel.rounds_rows
+        floats = 0 if self.is_in_place else parts * source.block * parts * self.depth
+        self.packed = b.allocate("float32", floats)
 
     def tasks(self, chunks: int) -> Tasks:
         rows = self.b.let(prod(self.grid, start=index(1)))
         return tasks_for(self.b, rows, self.parts * self.tile.rows, self.source.block, chunks)
 
     def pack(self, share: Share) -> None:
+        if self.is_in_place:
+            return
         b, depth, unit = self.b, self.source.depth, self.parts * self.tile.rows
         starts = b.stack_array("int64", self.source.block)  # worked out once, for every depth
         with b.loop(divide_up(share.count, unit) * unit) as row:
@@ -97,7 +103,13 @@ class BoundPackedRows:
             self.prologue.run(block, place, count, store)
 
     def rows(self, share: Share) -> Iterator[Rows]:
-        yield self.laid_out(lambda plane: self.packed, share.count)
+        if not self.is_in_place:
+            yield self.laid_out(lambda plane: self.packed, share.count)
+            return
+        start, depth = self.b.tensor("input").at(share.first * self.depth), self.depth
+        yield Rows(
+            lambda plane: start, share.count, self.source.block, depth, depth, may_be_few=True
+        )
 
     def laid_out(self, plane: Callable[[Expr], Pointer], count: Expr) -> Rows:
         return Rows(

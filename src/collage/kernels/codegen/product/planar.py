@@ -14,6 +14,7 @@ from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.tasks import Tasks
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.sizes import LINE, ceil_div, padded_stride
@@ -44,15 +45,16 @@ class PlanarProduct:
         b.launch(tasks.count, output=shape)
 
         share, macro_kernel = tasks.own(b), MacroKernel(b, micro, self.tile)
-        depth, stride = micro.words(self.channels), padded_stride(self.channels)
+        depth, stride = self.channels, padded_stride(self.channels)
         row_words, output = self.block * width, b.tensor("output")
-        packed = b.allocate(micro.weights, depth * micro.unit.parts * row_words)
+        packed = b.allocate("float32", depth * row_words)
         results = b.allocate("float32", height * row_words)
-        with b.when(b.claim_scratch(share.block)):
+        with b.when(is_new := b.claim_scratch(share.block)):
             image = b.tensor("input").at(share.batch * self.channels * pixels + share.first)
             macro_kernel.pack_panels(packed, self.channels, share.count, image, pixels)
         count = b.let(divide_up(share.count, width))
         panels = Panels(packed, count, self.tile.vectors, depth, Schedule())
+        panels = rounded_panels(b, micro, panels, self.block, is_new)
 
         def prefetch(start: Expr, place: Place) -> None:
             """The lines that the epilogue needs come meanwhile."""

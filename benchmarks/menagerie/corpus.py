@@ -1,0 +1,107 @@
+"""Real inputs, for judging lowered precision: prose, photographs and speech.
+
+Each model gets samples for the search, and as many from other sources that the search never sees.
+"""
+
+# IPA is full of letters that look like ASCII.
+# ruff: noqa: RUF001
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from . import speech, text
+from .catalogue import Entry, build
+from .pictures import IMAGENET_MEAN, IMAGENET_STD
+from .specimen import Sample, run
+
+COUNT = 32
+_PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "grass", "retina")
+
+# With `speech.SENTENCES`, twenty sentences of American English.
+_SENTENCES = (
+    "ðə lˈaɪbɹɛɹi klˈoʊzᵻz æt nˈaɪn ˌɔn fɹˈaɪdeɪz.",
+    "wiː fˈaʊnd ɐ smˈɔːl bˈoʊt bᵻhˌaɪnd ðə ɹˈɑːks.",
+    "tˈɜːn lˈɛft æt ðə bɹˈɪdʒ, ænd fˈɑːloʊ ðə ɹˈɪvɚ.",
+    "hɜː bɹˈʌðɚ tˈiːtʃᵻz mjˈuːzɪk tə jˈʌŋ tʃˈɪldɹən.",
+    "ðə sˈuːp nˈiːdz ɐ lˈɪɾəl mˈoːɹ sˈɑːlt.",
+    "dˈɪd juː ɹᵻmˈɛmbɚ tə lˈɑːk ðə ɡˈɑːɹdən ɡˈeɪt?",
+    "θɹˈiː hˈɔːɹsᵻz stˈʊd kwˈaɪətli ɪnðə ɹˈeɪn.",
+    "aɪ wɪl sˈɛnd ðə pˈeɪpɚz təmˈɑːɹoʊ mˈɔːɹnɪŋ.",
+    "ðə ɹˈoʊd klˈaɪmz stˈiːpli təwˈɔːɹd ðə vˈɪlɪdʒ.",
+    "sˈʌmwʌn hɐz lˈɛft ðə wˈɪndoʊ ˈoʊpən ɐɡˈɛn.",
+    "ˈæftɚ dˈɪnɚ, ðeɪ plˈeɪd kˈɑːɹdz baɪ ðə fˈaɪɚ.",
+    "ðɪs klˈɑːk hɐz nˈɛvɚ kˈɛpt ɡˈʊd tˈaɪm.",
+    "hˌaʊ mˈɛni bˈɑːksᵻz kæn ðə tɹˈʌk kˈæɹi?",
+    "ðə bˈeɪkɚ ˈoʊpənz hɪz ʃˈɑːp bᵻfˌoːɹ dˈɔːn.",
+    "ɐ θˈɪk fˈɑːɡ hˈɪd ðə mˈaʊntənz ˈɔːl wˈiːk.",
+)
+
+
+def samples_of(entry: Entry) -> tuple[Path, Path]:
+    """The folders of the search's samples and of the unseen ones."""
+    folders = entry.model.with_name("seen"), entry.model.with_name("unseen")
+    for half, folder in enumerate(folders):
+        if not folder.exists():
+            samples, draft = _MAKERS[entry.name](entry, half), folder.with_suffix(".draft")
+            draft.mkdir(exist_ok=True)
+            for number, sample in enumerate(samples):
+                np.savez(draft / f"{number}.npz", allow_pickle=False, **sample)
+            draft.rename(folder)
+    return folders
+
+
+def _prose(entry: Entry, half: int) -> list[Sample]:
+    """Passages of Python's own manual, of 64 to 192 tokens."""
+    from pydoc_data.topics import topics
+
+    parts = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    paragraphs = list({p: None for p in parts if len(p) > 250 and not re.search("[=|>*-]{2}", p)})
+    own = np.array_split(np.array(paragraphs, object), 2)[half]
+    passages = (" ".join(passage) for passage in np.array_split(own, COUNT))
+    lengths = np.random.default_rng(half).integers(64, 193, COUNT).tolist()
+    return text.encoded(
+        entry.weights, list(np.load(entry.tune)), zip(passages, lengths, strict=True)
+    )
+
+
+def _photographs(entry: Entry, half: int) -> list[Sample]:
+    """Crops of scikit-image's photographs. The halves take them from either side of each."""
+    from skimage import color, data, transform
+
+    random, [name] = np.random.default_rng(half), np.load(entry.tune)
+    mean, std = (0.5, 0.5) if entry.name == "vit" else (IMAGENET_MEAN, IMAGENET_STD)
+    samples = []
+    for number in range(COUNT):
+        photograph = getattr(data, _PHOTOGRAPHS[number * len(_PHOTOGRAPHS) // COUNT])()
+        photograph = color.gray2rgb(photograph) if photograph.ndim == 2 else photograph
+        side = np.array_split(photograph, 2, axis=1)[half]
+        sizes = [round(size * random.uniform(0.7, 1)) for size in side.shape[:2]]
+        top, left = (random.integers(a - b + 1) for a, b in zip(side.shape, sizes, strict=False))
+        crop = transform.resize(side[top : top + sizes[0], left : left + sizes[1]], (224, 224))
+        samples.append({name: np.ascontiguousarray(((crop - mean) / std).T.mT[None], np.float32)})
+    return samples
+
+
+def _phonemes(entry: Entry, half: int) -> list[Sample]:
+    return speech.for_piper([*speech.SENTENCES, *_SENTENCES][half::2])
+
+
+def _speech(entry: Entry, half: int) -> list[Sample]:
+    """Piper says from one to seven sentences in each."""
+    import onnx
+
+    piper = build("piper")
+    waves: Sequence[np.ndarray] = run(onnx.load(piper.model), *_phonemes(piper, half))
+    return speech.for_whisper([[*waves, *waves][i : i + 1 + i % 7] for i in range(len(waves))])
+
+
+_MAKERS: dict[str, Callable[[Entry, int], list[Sample]]] = {
+    **dict.fromkeys(("minilm", "bert", "gpt2"), _prose),
+    **dict.fromkeys(("vit", "resnet18", "resnet50"), _photographs),
+    "whisper": _speech,
+    "piper": _phonemes,
+}
+NAMES = tuple(_MAKERS)

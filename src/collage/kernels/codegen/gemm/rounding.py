@@ -1,0 +1,213 @@
+"""Rounds floats, in each call, to the words that a micro-kernel multiplies.
+
+That is always done to the rows, and to the right matrix where it is not constant.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from math import inf
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    choose,
+    divide,
+    divide_up,
+    index,
+    negated,
+)
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Rows
+from collage.kernels.codegen.gemm.scaling import (
+    COLUMN_FACTS,
+    LEAST_STEP,
+    MOST_DEPTH,
+    RUN,
+    Limits,
+    rotation,
+)
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import (
+    across,
+    bits_of,
+    first_lane,
+    fma,
+    from_bits,
+    hadamard,
+    integers,
+    larger,
+    peak,
+    shuffle,
+    splat,
+    sum_of_squares,
+    total,
+    unary,
+)
+from collage.kernels.sizes import LINE, round_up
+
+Read = Callable[[Expr, Expr], Expr]  # a row's vector at a depth, under a mask
+
+_LARGEST_STEP = 1e30
+
+
+def rounded_rows(
+    b: Builder, micro: MicroKernel, tile: Tile, rows: Rows, is_new: Expr = None
+) -> Rows:
+    """They are kept for the next task, which rounds them again only if `is_new` holds.
+
+    They are conditioned if the kernel has the tensor `conditioning`.
+    """
+    if not micro.rounds_rows:
+        return rows
+    unit, per_run, limits = micro.unit, micro.depths_a_run, micro.scaling and micro.scaling.rows
+    group = max(per_run, RUN)
+    row_words = divide_up(rows.depth, group) * (group // micro.per_word * unit.parts)
+    stride = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE
+    most = round_up(rows.most, unit.row_step)
+    words, steps = b.allocate(micro.rows, rows.planes * most * stride), None
+    if limits:
+        b.require(index(rows.depth) <= MOST_DEPTH)
+        steps = b.allocate("float32", rows.planes * most)
+    with (
+        nullcontext() if is_new is None else b.when(is_new),
+        b.loop(rows.planes) as plane,
+        b.loop(rows.count) as row,
+    ):
+        read, factor = _reader(b, tile, rows, plane, row), None
+        if b.has("conditioning"):
+            read = _conditioned(b, read, rows.depth)
+        if limits and steps:
+            gauge = _Gauge(b, limits)
+            for _, vectors in _groups(b, read, rows.depth, RUN):
+                gauge.add(vectors)
+            step = gauge.step(of_all_lanes=True)
+            steps[plane * most + row], factor = first_lane(b, step), b.let(splat(b, 1.0) / step)
+        target = replace(words, per_word=1).at((plane * most + row) * stride * micro.per_word)
+        for first, vectors in _groups(b, read, rows.depth, group):
+            for i, vector in enumerate(vectors):
+                for part, codes in enumerate(micro.rounded(b, vector, micro.rows, factor)):
+                    (target + first * unit.parts + part * per_run + i * b.lanes).store(codes)
+    return Rows(
+        lambda plane: words + plane * most * stride,
+        *(rows.count, rows.most, micro.words(rows.depth), stride, rows.planes, rows.first_weights),
+        run=unit.header + unit.depth_step,
+        run_stride=unit.depth_step * unit.parts,
+        may_be_few=rows.may_be_few and unit.row_step == 1,
+        steps=(lambda plane: steps + plane * most) if steps else None,
+    )
+
+
+def rounded_panels(
+    b: Builder, micro: MicroKernel, floats: Panels, most: Expr, is_new: Expr
+) -> Panels:
+    """From up to `most` panels of floats. They too are rounded again only if `is_new` holds."""
+    if not micro.rounds_rows:
+        return floats
+    width, depth, parts = floats.vectors * b.lanes, floats.depth, micro.unit.parts
+    words = micro.words(depth)
+    codes = b.allocate(micro.weights, most * words * parts * width)
+    scales = b.allocate("float32", most * COLUMN_FACTS * width) if micro.scaling else None
+    with b.when(is_new), b.loop(floats.count) as panel, b.loop(floats.vectors) as vector:
+        source, factor = floats.start.at(panel * depth * width + vector * b.lanes), None
+        if micro.scaling:
+            gauge = _Gauge(b, micro.scaling.weights)
+            with b.loop(depth) as i:
+                gauge.add([(source + i * width).load()])
+            step = gauge.step(of_all_lanes=False)
+            factor = b.let(splat(b, 1.0) / step)
+        target = codes.at(panel * words * parts * width + vector * b.lanes)
+        sums = b.variable(splat(b, 0.0))
+        with b.loop(words) as word:
+            values = []
+            for own in (word * micro.per_word + i for i in range(micro.per_word)):
+                value = (source + own * width).load(b.mask(0, choose(index(own) < depth, width, 0)))
+                values.append(value if factor is None else unary(b, "rint", value * factor))
+            sums.set(sum(values, sums.get()))
+            micro.put_weights(b, target + word * parts * width, width, values)
+        if scales:
+            facts = [step, sums.get() * splat(b, -micro.offset), splat(b, 0.0)]
+            for number, fact in enumerate(facts):
+                (scales + (panel * COLUMN_FACTS + number) * width + vector * b.lanes).store(fact)
+    return replace(floats, start=codes, depth=words, scales=scales)
+
+
+def _reader(b: Builder, tile: Tile, rows: Rows, plane: Expr, row: Expr) -> Read:
+    group, within = b.split(row, [0, tile.rows]) if rows.edge == "padded" else (None, row)
+    source = rows.plane(plane).at(
+        within * rows.stride + (0 if group is None else group * rows.tile_stride)
+    )
+
+    def read(depth: Expr, mask: Expr) -> Expr:
+        offset = divide(depth, rows.run) * rows.run_stride if rows.run else depth
+        return (source + offset).load(mask)
+
+    return read
+
+
+def _groups(b: Builder, read: Read, depth: Expr, size: int) -> Iterator[tuple[Expr, list[Expr]]]:
+    """Yields a first depth and `size` values: in a loop, and then filled up with zeros."""
+    whole = depth // size if isinstance(depth, int) else b.let(divide(depth, size))
+    starts = range(0, size, b.lanes)
+    with b.loop(whole) as number:
+        yield number * size, [read(number * size + i, None) for i in starts]
+    if not isinstance(depth, int) or depth % size:
+        with b.when(index(first := whole * size) < depth):
+            yield first, [read(first + i, b.mask(0, depth - first - i)) for i in starts]
+
+
+def _conditioned(b: Builder, read: Read, depth: int) -> Read:
+    size, distance = rotation(depth, b.lanes)
+    staged, factors = b.allocate("float32", depth), b.tensor("conditioning")
+    for first, vectors in _groups(b, read, depth, size * distance):
+        places = [first + i * b.lanes for i in range(len(vectors))]
+        centred = [
+            fma(b, vector, (factors + place).load(), (factors + depth + place).load())
+            for vector, place in zip(vectors, places, strict=True)
+        ]
+        for vector, place in zip(hadamard(b, centred, distance), places, strict=True):
+            (staged + place).store(vector)
+    return lambda depth, mask: (staged + depth).load(mask)
+
+
+class _Gauge:
+    """Finds the step that keeps the values which it is shown within their limits."""
+
+    def __init__(self, b: Builder, limits: Limits) -> None:
+        self.b, self.limits = b, limits
+        self.squares, self.half_runs = b.variable(splat(b, 0.0)), b.variable(splat(b, 0.0))
+        self.peak = b.variable(integers(b, 0))  # As bits, magnitudes order NaN above all.
+
+    def add(self, vectors: Sequence[Expr]) -> None:
+        """Under a limit on half runs, they are one run."""
+        b = self.b
+        magnitudes = (bits_of(b, unary(b, "fabs", vector)) for vector in vectors)
+        self.peak.set(tirx.Max(reduce(tirx.Max, magnitudes), self.peak.get()))
+        squares = sum_of_squares(b, vectors)
+        self.squares.set(self.squares.get() + squares)
+        if self.limits.half_run_norm < inf:
+            for bit in (bit for bit in (1, 4, 8) if bit < b.lanes):
+                squares = b.let(squares + shuffle(b, [squares], [i ^ bit for i in range(b.lanes)]))
+            self.half_runs.set(larger(b, self.half_runs.get(), squares))
+
+    def step(self, *, of_all_lanes: bool) -> Expr:
+        """In every lane. Declines what is not finite, and a norm that overflows."""
+        b, limits = self.b, self.limits
+        peaks, squares, half_runs = self.peak.get(), self.squares.get(), self.half_runs.get()
+        if of_all_lanes:
+            peaks, squares = across(b, peaks, tirx.Max), total(b, squares)
+            half_runs = peak(b, half_runs)
+        needs = [
+            (unary(b, "sqrt", half_runs), limits.half_run_norm),
+            (unary(b, "sqrt", squares), limits.norm),
+            (from_bits(b, peaks), limits.peak),
+        ]
+        steps = (need * splat(b, 1 / limit) for need, limit in needs if limit < inf)
+        step = reduce(partial(larger, b), steps, LEAST_STEP)
+        if of_all_lanes:
+            b.require(first_lane(b, step) < _LARGEST_STEP)
+        else:
+            b.require(negated(b.any_lane(negated(step < splat(b, _LARGEST_STEP)))))
+        return step

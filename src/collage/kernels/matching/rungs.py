@@ -1,0 +1,96 @@
+"""The operands of a layer's weights, for any micro-kernel: also a rung's codes and their scales."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage.graph.graph import Graph, Node
+from collage.kernels.codegen.gemm.codes import Codes, Conditioning, codes_of
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.packer import Gather, Packer, along
+from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
+from collage.kernels.family import Constant, Knobs, Operand, Operands, Packed, Unsupported, need
+from collage.kernels.matching.weights import Matrix
+from collage.plan.accuracy import Channels
+
+# Of the mean spread. A channel that was silent in the samples may not stay so.
+_LEAST_SPREAD, _LEAST_NORM = 0.1, 1e-3
+
+
+def can_condition(graph: Graph, node: Node, micro: MicroKernel) -> bool:
+    is_wanted = micro.scaling is not None and micro.scaling.wants_conditioning
+    return is_wanted and node.name in graph.calibration
+
+
+def channels_for(graph: Graph, node: Node, knobs: Knobs) -> Channels | None:
+    """What calibration found in the layer's input, if the knob `conditioned` asks for it."""
+    if knobs.get("conditioned") and node.name not in graph.calibration:
+        raise Unsupported("it has not been calibrated")
+    return graph.calibration[node.name] if knobs.get("conditioned") else None
+
+
+def weight_operands(
+    matrix: Matrix,
+    micro: MicroKernel,
+    gather: Callable[[], Gather],
+    depth: int,
+    lanes: int,
+    channels: Channels | None = None,
+) -> Operands:
+    as_they_are = matrix.packed(micro, gather)
+    if not micro.scaling:
+        return {"weights": as_they_are}
+    need(depth <= MOST_DEPTH, "it is too deep for sums of codes")
+    need(matrix.passes(_are_finite, in_parts=True), "some of its weights are not finite")
+    need(not channels or len(channels.means) == matrix.shape[0], "its calibration does not fit")
+    need(not channels or depth % lanes == 0, "its depth cannot be rotated")
+    packer, layout = Packer(micro), cache(gather)
+
+    @cache
+    def conditioning() -> Conditioning:
+        assert channels
+        return _conditioning(matrix, layout(), channels)
+
+    @cache
+    def codes() -> Codes:
+        own = conditioning() if channels else None
+        return codes_of(matrix.value.array(), layout(), micro, lanes, own)
+
+    def arrays() -> dict[str, NDArray[Any]]:
+        plain = codes().weights.reshape(-1, len(layout().columns))
+        rows, columns = (along(axis, 2, range(size)) for axis, size in enumerate(plain.shape))
+        return packer.arrays(plain, Gather(rows, columns, layout().widths))
+
+    operands: dict[str, Operand] = {
+        "weights": Packed(packer.code(micro.scaling.dtype), arrays),
+        "scales": Constant(lambda: codes().scales),
+    }
+    if channels:
+        operands["conditioning"] = Constant(lambda: conditioning().table())
+    return operands
+
+
+def _are_finite(weights: NDArray[Any]) -> bool:
+    return bool(np.abs(weights).max() < 1e30)
+
+
+def _conditioning(matrix: Matrix, gather: Gather, channels: Channels) -> Conditioning:
+    """The error is least where a channel's values and its weights are scaled to be alike."""
+    weights = matrix.array()
+    axes = list(range(weights.ndim))
+    norms = np.sqrt(np.einsum(weights, axes, weights, axes, [0], dtype=np.float64))
+    factors = np.sqrt(_floored(norms, _LEAST_NORM) / _floored(channels.spreads, _LEAST_SPREAD))
+    own = gather.depths[:, matrix.depth_axis]
+    is_real = (gather.depths[:, 0] >= 0) & (own >= 0) & (own < len(factors))
+    # Winograd's planes hold differences of pixels, which have no such mean.
+    means = channels.means * (len(gather.mix) == 1)
+    picked = (np.where(is_real, x.take(own, mode="clip"), 0) for x in (means, factors))
+    return Conditioning(*(x.astype(np.float32) for x in picked))
+
+
+def _floored(sizes: NDArray[Any], least: float) -> NDArray[Any]:
+    """Relative to their mean."""
+    return np.asarray(np.maximum(sizes / (sizes.mean() or 1), least))

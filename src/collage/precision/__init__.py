@@ -1,0 +1,1 @@
+"""The search under an accuracy budget. Start with `lowering.py`."""

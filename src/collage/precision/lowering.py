@@ -1,0 +1,146 @@
+"""Finds the fastest cover that keeps to an accuracy budget.
+
+Damages only propose. A cover is built and scored on samples that took no part in calibration, and
+the score corrects the next proposal: back along the frontier if it misses, and on if it has room.
+"""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+
+from collage.confirm.confirm import build_contender, identity_of
+from collage.confirm.race import Contender
+from collage.confirm.regions import subject_of
+from collage.confirm.untuned import Workload
+from collage.errors import InputError
+from collage.files import digest
+from collage.plan.accuracy import Accuracy, Score, Tradeoff
+from collage.plan.candidate import Candidate
+from collage.plan.cost import Invalid
+from collage.precision.budget import Budget, damage, limit_for, metric_of
+from collage.precision.damage import damages
+from collage.precision.frontier import Point, cheapest_within, outline
+from collage.precision.samples import Split
+from collage.precision.scoring import scores_of
+from collage.search.search import Placement, Search
+from collage.workers.local import JobFailed
+
+_AIM = 0.9  # of the budget
+_FIRST_GUESS = 1.3  # A score's bound over the predicted damage, before any is measured.
+_BACK_OFF = 0.7  # at least, after a miss
+_WORTH_A_TRY = 0.975  # of the time of the best cover that has passed
+_MOST_TRIES, _MOST_AFTER_A_PASS = 6, 3
+_TRY_SECONDS = 60.0  # are kept for the race and the build
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the user allows, and the samples to show it on."""
+
+    budget: Budget
+    split: Split
+    lowerable: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    terms: Terms
+    placement: Placement | None  # None where no rung keeps to the budget, or gains
+    accuracy: Accuracy
+    damages: Mapping[Candidate, float]
+
+
+def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
+    on_host = search.known_seconds([c for c in search.costs if c.on_host]) / len(workload.samples)
+    split = replace(terms.split, seconds=on_host or terms.split.seconds)
+    found = damages(workload, split, terms.budget, search.faster_rungs())
+    search.offers.refused |= {c: why for c, why in found.items() if isinstance(why, Invalid)}
+    shares = {c: share for c, share in found.items() if not isinstance(share, Invalid)}
+    scorer, best, scores = _Scorer(workload, terms), None, list(terms.budget.rules)
+    correction, ceiling, tries = _FIRST_GUESS, math.inf, 0
+    while tries < (_MOST_AFTER_A_PASS if best else _MOST_TRIES):
+        point = cheapest_within(search, shares, min(_AIM / correction, ceiling))
+        is_late = workload.runner.seconds_left < _TRY_SECONDS
+        if not point.damage or (best and (is_late or point.cost > _WORTH_A_TRY * best.cost)):
+            break
+        if not search.all_right(point.cover):
+            continue
+        own, tries = scorer.scores(point.cover), tries + 1
+        used = _used(own[0]) if own else math.inf
+        if used <= 1:
+            best, scores = point, own
+        else:
+            ceiling = _BACK_OFF * point.damage
+        correction = min(max(used / point.damage, correction / 100), correction * 100)
+    if best:
+        correction = max(_used(scores[0]) / best.damage, correction / 100)
+    frontier = _frontier(search, shares, scores[0], correction / _AIM, best)
+    counts = len(terms.split.calibration), len(terms.split.held_out)
+    placement = search.choose(best.cover) if best else None
+    return Lowering(terms, placement, Accuracy(tuple(scores), *counts, frontier), shares)
+
+
+def _used(score: Score) -> float:
+    """The share of its budget, with the margin for the number of samples."""
+    assert score.bound is not None
+    return damage(score, metric_of(score).loss(score.bound))
+
+
+def _frontier(
+    search: Search, shares: Mapping[Candidate, float], rule: Score, need: float, best: Point | None
+) -> tuple[Tradeoff, ...]:
+    """`need` is the budget that a predicted damage of 1 calls for."""
+    return tuple(
+        Tradeoff(
+            limit_for(rule, need * point.damage) if point.damage else None,
+            point.cost,
+            sum(bool(candidate.rung) for candidate in point.cover),
+            point.damage == (best.damage if best else 0),
+        )
+        for point in outline(search, shares, best)
+    )
+
+
+class _Scorer:
+    def __init__(self, workload: Workload, terms: Terms) -> None:
+        self._graph, self._runner, self._terms = workload.graph, workload.runner, terms
+        contexts = [self._runner.context(name) for name in self._runner.backends]
+        samples = [*terms.split.calibration, *terms.split.held_out]
+        self._subject = subject_of(workload, samples), contexts, terms.budget.rules
+
+    @cached_property
+    def _host(self) -> Contender:
+        return build_contender("reference", self._graph, [], self._runner)
+
+    def scores(self, cover: Sequence[Candidate]) -> list[Score]:
+        """On the held-out samples, the tightest rule first. None if it cannot be built or run."""
+        cache, key = self._runner.cache, digest(self._subject, identity_of(cover))
+        # A function of the user's may have changed without a sign.
+        is_lasting = not self._terms.budget.pickled_distance
+        if is_lasting and (known := cache.get("score", key)):
+            return [Score(**entry) for entry in known]
+        scores = sorted(self._measure(cover), key=_used, reverse=True)
+        if is_lasting and scores:
+            cache.put("score", key, f"{len(self._graph.nodes)} nodes", list(map(asdict, scores)))
+        return scores
+
+    def _measure(self, cover: Sequence[Candidate]) -> list[Score]:
+        runner, samples, name = self._runner, self._terms.split.held_out, "lowered"
+        count = sum(bool(candidate.rung) for candidate in cover)
+        runner.progress(f"Scoring {count} lowered regions on {len(samples)} held-out samples")
+        try:
+            contender = build_contender(name, self._graph, cover, runner)
+            arguments = contender, self._host, samples, self._terms.budget, runner.target.threads
+            scores = runner.workers.call(scores_of, *arguments)
+        except JobFailed as failure:
+            runner.progress(f"That plan fails: {failure}")
+            return []
+        finally:
+            runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
+        if isinstance(scores, str):
+            raise InputError(
+                f"The model fails on a sample: pass --inputs that it can run. {scores}"
+            )
+        return scores
