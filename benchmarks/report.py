@@ -40,7 +40,19 @@ def write_report(results: Path, docs: Path) -> None:
     engines = ", ".join(
         f"{n} {version(n)}" for n in ("onnxruntime", "openvino", "MNN", "apache-tvm")
     )
-    parts = [f"{target.cpu}; {engines}."]
+    lowered, page = _rows(results, BUDGETS, corpus.NAMES), docs / "results.md"
+    sections = {
+        target.isa: _exact_parts(results, target.isa, docs),
+        f"{target.isa} under budgets": list(budget_tables(lowered)) if lowered else [],
+    }
+    for title, parts in sections.items():
+        if parts:
+            text = "\n\n".join([f"{target.cpu}; {engines}.", *parts])
+            page.write_text(with_section(page.read_text(), title, text))
+
+
+def _exact_parts(results: Path, isa: str, docs: Path) -> list[str]:
+    parts = []
     for key, setting in SETTINGS.items():
         rows = _rows(results, key, NAMES)
         if rows:
@@ -61,13 +73,10 @@ def write_report(results: Path, docs: Path) -> None:
                 _cost_table(rows),
             ]
             if not missing:
-                _draw(rows, target.isa, docs / "speedup.svg")
-    if lowered := _rows(results, BUDGETS, corpus.NAMES):
-        parts += budget_tables(lowered)
+                _draw(rows, isa, docs / "speedup.svg")
     if cold := sorted(results.glob("cold-*/runs.json")):
         parts += ["### Five cold runs", _cold_table(cold)]
-    page = docs / "results.md"
-    page.write_text(with_section(page.read_text(), target.isa, "\n\n".join(parts)))
+    return parts
 
 
 def _rows(results: Path, key: str, names: Sequence[str]) -> Rows:

@@ -28,3 +28,8 @@ def test_a_run_replaces_only_the_results_of_its_kind_of_cpu():
     page = with_section(page, "avx512", "second")
     assert page == "# Results\n\n## avx2\n\nfirst\n\n## avx512\n\nsecond\n"
     assert with_section("# R\n\n## Method\n\nm\n", "amx", "a").endswith("a\n\n## Method\n\nm\n")
+
+
+def test_a_run_under_budgets_keeps_the_exact_results():
+    page = with_section("# R\n\n## avx2\n\na\n\n## avx512\n\nb\n", "avx2 under budgets", "c")
+    assert page == "# R\n\n## avx2\n\na\n\n## avx2 under budgets\n\nc\n\n## avx512\n\nb\n"
