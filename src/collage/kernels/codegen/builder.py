@@ -185,6 +185,7 @@ class Variable:
 class Builder:
     def __init__(self, isa: Isa, threads: int, signature: Signature) -> None:
         self.isa, self.lanes, self.threads = isa, isa.lanes, threads
+        self.is_coarse = False  # Functions may then be off by 1e-4, as products are by far more.
         self._signature = signature
         self._dtypes = dict(signature.inputs + signature.outputs)
         self._blocks: list[list[Any]] = [[]]
@@ -228,6 +229,10 @@ class Builder:
         start = self._scratch + self._scratch_bytes
         self._scratch_bytes += divide_up(count * word_bytes(word), LINE_BYTES) * LINE_BYTES
         return self._pointer_at(start, *word_parts(word))
+
+    def either(self, condition: Expr, yes: Pointer, no: Pointer) -> Pointer:
+        addresses = (tirx.reinterpret("int64", pointer.address()) for pointer in (yes, no))
+        return self._pointer_at(self.let(choose(condition, *addresses)), yes.dtype, yes.per_word)
 
     def any_lane(self, condition: Expr) -> Expr:
         return self.intrinsic("vector.reduce.or", "bool", condition)

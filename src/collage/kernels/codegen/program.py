@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from collage.kernels.codegen import transcendental
 from collage.kernels.codegen.builder import Builder, Expr
+from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import fma, larger, select, smaller, splat, unary
 
 # A value is the position of the instruction that makes it.
@@ -74,6 +75,12 @@ def _keeping_nan(pick: Callable[..., Expr]) -> Callable[[Builder, Expr, Expr], E
     return lambda b, x, y: select(b, x <= splat(b, math.inf), pick(b, x, y), x)
 
 
+def _divide(b: Builder, x: Expr, y: Expr) -> Expr:
+    is_number = isinstance(y, tirx.Broadcast) and isinstance(y.value, tirx.FloatImm)
+    is_ordinary = is_number and 1e-30 < abs(y.value.value) < 1e30
+    return x * splat(b, 1 / y.value.value) if b.is_coarse and is_ordinary else x / y
+
+
 def _log1p(b: Builder, x: Expr) -> Expr:
     """For 0 <= x <= 1. Dividing by what was really added cancels the rounding of the sum."""
     total = b.let(x + splat(b, 1.0))
@@ -85,7 +92,7 @@ _OPS: Mapping[str, Callable[..., Expr]] = {
     "add": lambda b, x, y: x + y,
     "sub": lambda b, x, y: x - y,
     "mul": lambda b, x, y: x * y,
-    "div": lambda b, x, y: x / y,
+    "div": _divide,
     "fma": fma,
     "at_least": larger,
     "at_most": smaller,

@@ -30,6 +30,7 @@ def object_file(symbol: str, parameters: Sequence[Any], body: Any, isa: Isa) -> 
     """A C function that needs no part of TVM to run."""
     triple = f"{isa.architecture}-linux-gnu"
     features = [_LLVM_FEATURES[name] for name in isa.features if name in _LLVM_FEATURES]
+    features += ["+prfchw"] * (isa.architecture == "x86_64")  # Haswell takes it for a no-op.
     target = tvm.target.Target(
         {"kind": "llvm", "mtriple": triple, "mcpu": isa.llvm_cpu, "opt-level": 2}
         | {"mattr": features, "cl-opt": _KEEP_LOOPS}

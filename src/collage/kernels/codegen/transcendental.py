@@ -1,7 +1,8 @@
 """Vectorised exp, log, sigmoid, tanh, erf, sin and cos, within a few units in the last place.
 
 Each reduces its argument to a short range and evaluates a polynomial, or a ratio of two, that
-is fitted here. Infinities and NaN give what the C library gives.
+is fitted here. Infinities and NaN give what the C library gives. Behind a coarse rung, some are
+shorter, and within 1e-4.
 """
 
 import math
@@ -84,6 +85,12 @@ def exp(b: Builder, x: Expr) -> Expr:
 
 def exp_of_negative(b: Builder, x: Expr) -> Expr:
     """For softmax: x <= 0 or NaN. Results too small to count are zero, never slow denormals."""
+    if b.is_coarse:  # Zero is then left to the rounding.
+        power = larger(b, -80.0, x * splat(b, 1 / math.log(2)))
+        rounded = b.let(power + splat(b, ROUNDER + 127))
+        fraction = b.let(power - (rounded - splat(b, ROUNDER + 127)))
+        mantissa = _polynomial(b, _fit(math.exp2, -0.5, 0.5, 3)[0], fraction)
+        return b.let(mantissa * from_bits(b, bits_of(b, rounded) << integers(b, 23)))
     mantissa, rounded = _exp_parts(b, x)
     result = mantissa * from_bits(b, (rounded + integers(b, 127)) << integers(b, 23))
     return select(b, x < splat(b, -60.0), 0.0, result)
@@ -125,18 +132,21 @@ def _saturating(
     b: Builder, x: Expr, kernel: Callable[[float], float], limit: float, degrees: tuple[int, int]
 ) -> Expr:
     """An odd function that is 1 from `limit` on."""
+    x = larger(b, -limit, smaller(b, limit, x)) if b.is_coarse else x
     square = b.let(x * x)
     top, bottom = (_polynomial(b, p, square) for p in _fit(kernel, 0.0, limit**2, *degrees))
+    if b.is_coarse:
+        return x * top / bottom
     one = b.intrinsic("copysign", x.ty, splat(b, 1.0), x)
     return select(b, square > splat(b, limit**2), one, x * top / bottom)
 
 
 def tanh(b: Builder, x: Expr) -> Expr:
-    return _saturating(b, x, _tanh_kernel, 7.9, (4, 4))
+    return _saturating(b, x, _tanh_kernel, *((6.0, (3, 3)) if b.is_coarse else (7.9, (4, 4))))
 
 
 def erf(b: Builder, x: Expr) -> Expr:
-    return _saturating(b, x, _erf_kernel, 3.65, (5, 5))
+    return _saturating(b, x, _erf_kernel, *((3.2, (3, 3)) if b.is_coarse else (3.65, (5, 5))))
 
 
 def _sin_kernel(square: float) -> float:

@@ -104,6 +104,10 @@ def shuffle(b: Builder, vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
     return b.let(tirx.Shuffle(list(vectors), list(picks)))
 
 
+def joined(b: Builder, vectors: Sequence[Expr]) -> Expr:
+    return shuffle(b, vectors, range(len(vectors) * b.lanes))
+
+
 def first_lane(b: Builder, x: Expr) -> Expr:
     return shuffle(b, [x], [0])
 

@@ -70,6 +70,7 @@ def _packed(
 
     def padded_size(tile: Tile) -> int:
         tall, wide = parts * tile.rows, parts * tile.vectors * isa.lanes
+        tall = 1 if micro_kernel.rounds_rows and parts == 1 else tall  # Its tiles are balanced.
         padded = round_up(size.rows, tall) * round_up(size.columns, wide)
         return padded // (1 + size.rows * size.columns // 25)
 

@@ -11,7 +11,15 @@ from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, w
 from collage.kernels.codegen.gemm.scaling import Scaling
 from collage.kernels.codegen.gemm.units import Unit
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import ROUNDER, bits_of, converted, fma, integers, shuffle
+from collage.kernels.codegen.vector import (
+    ROUNDER,
+    bits_of,
+    converted,
+    fma,
+    integers,
+    joined,
+    shuffle,
+)
 from collage.kernels.sizes import ceil_div
 
 
@@ -52,6 +60,10 @@ class MicroKernel:
         return "float32" not in self.takes
 
     @property
+    def is_coarse(self) -> bool:
+        return self.error >= 1e3
+
+    @property
     def rounds_rows(self) -> bool:
         return not self.is_integer and self.rows != "float32"
 
@@ -88,22 +100,28 @@ class MicroKernel:
         runs = (ceil_div if isinstance(depth, int) else divide_up)(depth, self.depths_a_run)
         return runs * (self.unit.header + self.unit.depth_step)
 
-    def rounded(self, b: Builder, floats: Expr, word: str, factor: Expr = None) -> list[Expr]:
-        """A vector's parts, in the elements of `word`. Scaled rows give the `factor`."""
+    def rounded(
+        self, b: Builder, floats: Sequence[Expr], word: str, factor: Expr = None
+    ) -> list[Expr]:
+        """Each part of these vectors, in a row, in the elements of `word`.
+
+        Scaled rows give the `factor`. Vectors that are narrowed together take fewer shuffles.
+        """
         element = word_parts(word)[0]
         if not self.scaling:
-            return self.round(b, floats) if self.round else [converted(floats, element)]
+            each = [self.round(b, x) if self.round else [converted(x, element)] for x in floats]
+            return [joined(b, part) for part in zip(*each, strict=True)]
         factor, offset = (1.0, 0) if factor is None else (factor, self.offset)
-        codes = b.let(bits_of(b, fma(b, floats, factor, ROUNDER + offset)))
-        upper = [(codes + integers(b, 128)) >> integers(b, 8)] * (self.unit.parts - 1)
-        return [converted(part, element) for part in (*upper, codes)]
+        codes = [b.let(bits_of(b, fma(b, x, factor, ROUNDER + offset))) for x in floats]
+        upper = [(x + integers(b, 128)) >> integers(b, 8) for x in codes]
+        parts = [upper] * (self.unit.parts - 1) + [codes]
+        return [converted(joined(b, part), element) for part in parts]
 
     def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
         """Store one word's depths of a vector of columns. Each part has a line of the panel."""
-        parts = zip(*(self.rounded(b, vector, self.weights) for vector in floats), strict=True)
         picks = [depth * b.lanes + lane for lane in range(b.lanes) for depth in range(len(floats))]
-        for number, part in enumerate(parts):
-            (line + number * width).store(shuffle(b, part, picks) if part[1:] else part[0])
+        for number, part in enumerate(self.rounded(b, floats, self.weights)):
+            (line + number * width).store(shuffle(b, [part], picks))
 
     def shift(self, dtype: str) -> int:
         """What `as_words` adds to a code, where the instruction wants bytes of the other sign."""

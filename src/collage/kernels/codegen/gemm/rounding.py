@@ -63,7 +63,7 @@ def rounded_rows(
     if not micro.rounds_rows:
         return rows
     unit, per_run, limits = micro.unit, micro.depths_a_run, micro.scaling and micro.scaling.rows
-    group = max(per_run, RUN)
+    group = max(per_run, RUN, micro.per_word * b.lanes)
     row_words = divide_up(rows.depth, group) * (group // micro.per_word * unit.parts)
     stride = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE
     most = round_up(rows.most, unit.row_step)
@@ -85,11 +85,13 @@ def rounded_rows(
                 gauge.add(vectors)
             step = gauge.step(of_all_lanes=True)
             steps[plane * most + row], factor = first_lane(b, step), b.let(splat(b, 1.0) / step)
-        target = replace(words, per_word=1).at((plane * most + row) * stride * micro.per_word)
+        target = words.at((plane * most + row) * stride)
         for first, vectors in _groups(b, read, rows.depth, group):
-            for i, vector in enumerate(vectors):
-                for part, codes in enumerate(micro.rounded(b, vector, micro.rows, factor)):
-                    (target + first * unit.parts + part * per_run + i * b.lanes).store(codes)
+            for i in range(0, len(vectors), micro.per_word):
+                own = vectors[i : i + micro.per_word]
+                for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):
+                    depth = first * unit.parts + part * per_run + i * b.lanes
+                    (target + divide(depth, micro.per_word)).store(codes)
     return Rows(
         lambda plane: words + plane * most * stride,
         *(rows.count, rows.most, micro.words(rows.depth), stride, rows.planes, rows.first_weights),

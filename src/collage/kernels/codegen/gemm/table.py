@@ -178,7 +178,7 @@ _UINT8 = [
     _bytes(VectorUnit(partial(_dot, "x86.avx512.vpdpbusd.256")), ("avxvnni",)),
     _bytes(VectorUnit(partial(_dot, "aarch64.neon.sdot")), ("neondot",), rows="int8x4"),
     replace(
-        _bytes(VectorUnit(_saturating_pairs, temporaries=1), ("avx2", "avx512")),
+        _bytes(VectorUnit(_saturating_pairs, temporaries=2), ("avx2", "avx512")),
         holds=_never_saturates,
     ),
 ]
@@ -220,7 +220,7 @@ _DEEP_BYTES = Scaling(
     Limits(peak=127, half_run_norm=178), Limits(127, half_run_norm=179, pair=127), True
 )
 _TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639))
-_DEEP = _bytes(DeepUnit(_add_pairs, temporaries=1, widen=_widen), ("avx2", "avx512"))
+_DEEP = _bytes(DeepUnit(_add_pairs, temporaries=2, widen=_widen), ("avx2", "avx512"))
 _TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None)
 _RUNGS = [
     _scaled("int8", replace(_TILES, unit=MatrixUnit("tdpbssd")), _BYTES, 9, 4e4),

@@ -1,13 +1,21 @@
 """The ways to multiply a tile: in vector registers, in 16 bits of them, or in AMX's registers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import gcd
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, negated, word_parts
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    choose,
+    equal,
+    index,
+    negated,
+    remainder,
+)
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, RUN
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import broadcast, converted, fma, splat, weighted
@@ -70,7 +78,7 @@ class TileProduct:
     def finish(self, b: Builder, totals: Mapping[Cell, Expr]) -> None:
         """Set the sums to these totals, or add the totals to them."""
         if self.scales:
-            self._finish_codes(b, totals, self.scales)
+            self.scale(b, self.scales, range(self.tile.rows), lambda *cell: totals[cell])
             return
         places = {cell: self.place(b, *cell) for cell in totals}
         own = {cell: b.variable(total) for cell, total in totals.items()}
@@ -81,35 +89,28 @@ class TileProduct:
         for cell, place in places.items():
             place.store(own[cell].get())
 
-    def _finish_codes(self, b: Builder, totals: Mapping[Cell, Expr], scales: Scales) -> None:
-        """Through memory and in a loop, which costs little and compiles far quicker."""
+    def scale(
+        self, b: Builder, scales: Scales, rows: Iterable[Expr], total: Callable[[Expr, int], Expr]
+    ) -> None:
+        """Like `finish`, for the sums of codes that `total` gives for a row and a vector."""
         width = self.tile.vectors * b.lanes
-        codes = b.allocate(word_parts(str(self.zeros(b).ty.dtype))[0], self.tile.rows * width)
-        for (row, vector), total in totals.items():
-            (codes + (row * width + vector * b.lanes)).store(total)
-        self.scale(b, scales, lambda offset: converted((codes + offset).load(), "float32"))
-
-    def scale(self, b: Builder, scales: Scales, total: Callable[[Expr], Expr]) -> None:
-        """Like `finish`, for totals that lie at their offsets within the tile."""
-        width, columns = self.tile.vectors * b.lanes, range(0, self.tile.vectors * b.lanes, b.lanes)
-        steps, first_sums, biases = (
-            [(scales.columns + (fact * width + column)).load() for column in columns]
-            for fact in range(COLUMN_FACTS)
-        )
-
-        def store(*, is_first: bool) -> None:
-            with b.loop(self.tile.rows) as row:
-                for v, column in enumerate(columns):
-                    value, place = total(row * width + column), self.place(b, row, v)
-                    value = value + first_sums[v] if is_first and scales.has_offset else value
-                    value = value * splat(b, scales.rows[row]) if scales.rows else value
-                    place.store(fma(b, value, steps[v], biases[v] if is_first else place.load()))
-
-        with nullcontext() if self.is_first is None else b.when(self.is_first):
-            store(is_first=True)
-        if self.is_first is not None:
-            with b.otherwise():
-                store(is_first=False)
+        steps, first_sums, biases = (scales.columns + fact * width for fact in range(COLUMN_FACTS))
+        addends, stride, kept = biases, 0, 1.0
+        if self.is_first is not None:  # Choosing the addends takes half the code of a branch.
+            addends = b.either(self.is_first, biases, self.sums)
+            stride = b.let(choose(self.is_first, 0, self.sums_stride))
+            kept = b.let(converted(choose(self.is_first, 1, 0), "float32"))
+        columns = range(0, width, b.lanes)
+        factors = [(steps + column).load() for column in columns]
+        for row in rows:
+            step = scales.rows and b.let(splat(b, scales.rows[row]))
+            for v, column in enumerate(columns):
+                value = converted(total(row, v), "float32")
+                if scales.has_offset:
+                    value = fma(b, (first_sums + column).load(), kept, value)
+                value = value * step if scales.rows else value
+                addend = (addends + row * stride + column).load()
+                self.place(b, row, v).store(fma(b, value, factors[v], addend))
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,10 @@ class VectorUnit:
 
     def tiles(self, isa: Isa) -> list[Tile]:
         """Those that fill the registers."""
-        shapes = [(6, 2), (4, 3)] if isa.registers < 32 else [(12, 2), (6, 4)]
-        return [Tile(rows - self.temporaries, vectors) for rows, vectors in shapes]
+        if isa.registers >= 32:
+            return [Tile(rows - bool(self.temporaries), v) for rows, v in ((12, 2), (6, 4))]
+        free = isa.registers - 1 - self.temporaries  # One holds a row's word.
+        return [Tile(free // vectors - 1, vectors) for vectors in (2, 3)]
 
     def start(self, b: Builder) -> None:
         pass
@@ -183,31 +186,40 @@ class DeepUnit(VectorUnit):
     def multiply(self, b: Builder, work: TileProduct) -> None:
         tile, lanes, (row_stride, iteration_stride, _) = work.tile, b.lanes, work.strides
         width = tile.vectors * lanes
-        totals = b.allocate("int32", tile.rows * width)  # The halves fill the registers.
-        places = {(row, v): totals + row * width + v * lanes for row, v in work.cells}
+        # The halves fill the registers. The totals move between two places in memory, as LLVM
+        # would spill a second copy of what it sees being stored and loaded again.
+        even, odd = (b.allocate("int32", tile.rows * width) for _ in range(2))
+
+        def totals(runs: Expr) -> Pointer:
+            return b.either(equal(remainder(runs, 2), 0), even, odd)
+
+        places = {(row, v): row * width + v * lanes for row, v in work.cells}
         for place in places.values():
-            place.store(work.zeros(b))
+            (even + place).store(work.zeros(b))
         with b.loop(work.iterations) as i:
             work.prefetch(i)
             run, left = work.panel.at(i * work.steps * width), work.left.at(i * iteration_stride)
-            halves = {
-                (row, v): b.variable(
-                    tirx.reinterpret(f"int16x{2 * lanes}", (run + v * lanes).load())
-                )
-                for row, v in places
-            }
-            with b.loop(self.depth_step) as step:
-                weights = [
-                    (run + (step + 1) * width + v * lanes).load() for v in range(tile.vectors)
-                ]
+
+            def products(step: Expr, sums: Callable[[Cell], Expr]) -> Iterator[tuple[Cell, Expr]]:
+                line = run + (step + 1) * width
+                weights = [(line + v * lanes).load() for v in range(tile.vectors)]
                 for row in range(tile.rows):
                     word = b.let(broadcast(b, left[row * row_stride + step]))
                     for v, weight in enumerate(weights):
-                        halves[row, v].set(self.multiply_add(b, word, weight, halves[row, v].get()))
+                        yield (row, v), self.multiply_add(b, word, weight, sums((row, v)))
+
+            def header(cell: Cell) -> Expr:
+                return tirx.reinterpret(f"int16x{2 * lanes}", (run + cell[1] * lanes).load())
+
+            halves = {cell: b.variable(half) for cell, half in products(0, header)}
+            with b.loop(1, self.depth_step) as step:
+                for cell, half in products(step, lambda cell: halves[cell].get()):
+                    halves[cell].set(half)
+            old, new = totals(i), totals(i + 1)
             for cell, place in places.items():
-                place.store(self.widen(b, halves[cell].get(), place.load()))
-        assert work.scales
-        work.scale(b, work.scales, lambda at: converted((totals + at).load(), "float32"))
+                (new + place).store(self.widen(b, halves[cell].get(), (old + place).load()))
+        last = totals(work.iterations)
+        work.finish(b, {cell: (last + place).load() for cell, place in places.items()})
 
 
 @dataclass(frozen=True)
@@ -254,11 +266,13 @@ class MatrixUnit:
             self._pass(b, own, [term for term in self.terms if sum(term) == level])
         weights = [256.0 ** (2 * (self.parts - 1) - level) for level in levels]
 
-        def total(offset: Expr) -> Expr:
+        def total(row: Expr, vector: int) -> Expr:
+            offset = row * width + vector * b.lanes
             parts = [b.let(converted((buffer + offset).load(), "float32")) for buffer in buffers]
             return weighted(b, weights, parts)
 
-        work.scale(b, work.scales, total)
+        with b.loop(work.tile.rows) as row:
+            work.scale(b, work.scales, [row], total)
 
     def _pass(self, b: Builder, work: TileProduct, terms: Sequence[tuple[int, int]]) -> None:
         def run(instruction: str, registers: Sequence[int], *more: Expr) -> None:

@@ -14,6 +14,7 @@ from collage.kernels.codegen.builder import (
     Pointer,
     blocked_strides,
     choose,
+    divide,
     divide_up,
     equal,
     index,
@@ -184,19 +185,23 @@ class BoundOutput:
             destination = replace(destination, strides=blocked_strides(b, destination.strides))
         along = len(self.grid) - (not self.blocked)  # the axis that a run of rows follows
         vectors = least(self.tile.vectors, divide_up(most(0, self.sink.columns - start), lanes))
+        # Vectors that share a cache line are stored together, or it might be fetched twice.
+        is_paired = not self.blocked and self.sink.columns % LINE == self.width % LINE == 0
+        together = LINE // lanes if is_paired else 1
         with (
-            b.loop(vectors) as vector,
+            b.loop(divide(vectors, together)) as line,
             b.runs(share.first, share.end, self.grid) as (place, first, count),
         ):
-            column = b.let(start + vector * lanes)
-            here = self._place(place, column)
-            output, operands = destination.at(here), self.epilogue.rows(here)
-            for mask in self._masks(column):
+            offsets = [b.let((line * together + v) * lanes) for v in range(together)]
+            places = [self._place(place, b.let(start + offset)) for offset in offsets]
+            targets = [(destination.at(here), self.epilogue.rows(here)) for here in places]
+            for mask in self._masks(start + offsets[0]):
                 with b.loop(count) as i:
-                    moved = self.epilogue.moved(operands, along, i)
-                    value = (sums + (first + i) * self.width + vector * lanes).load()
-                    value = self.epilogue.apply(value, moved, 0, mask)
-                    destination.store(output + i * destination.strides[along], value, mask)
+                    for offset, (output, operands) in zip(offsets, targets, strict=True):
+                        moved = self.epilogue.moved(operands, along, i)
+                        value = (sums + (first + i) * self.width + offset).load()
+                        value = self.epilogue.apply(value, moved, 0, mask)
+                        destination.store(output + i * destination.strides[along], value, mask)
 
     def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
         return [row[0], column, *row[1:]] if self.blocked else [*row, column]
