@@ -68,7 +68,7 @@ def measure_budgets(entry: Entry, threads: int) -> dict[str, Any]:
                 entry.model,
                 inputs=seen,
                 accuracy=(spectral, limit) if metric == SPECTRAL else {metric: limit},
-                backends=BACKENDS,
+                backends=(*BACKENDS, "ort_int8"),
                 threads=threads,
                 cache=folder,
                 progress=lambda message: print(

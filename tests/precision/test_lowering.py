@@ -172,3 +172,29 @@ def test_openvinos_bfloat16_is_a_rung(limit, rung, tmp_path):
     assert [(region.backend, region.rung) for region in plan.regions] == [("openvino", rung)]
     collage.build(MODEL, plan).save(tmp_path / "bundle")
     assert (error_of(tmp_path / "bundle") > 1e-3) == bool(rung)
+
+
+class ForOrtInt8:
+    def estimate(self, candidates):
+        return {c: Seconds(1 if c.on_host else 0.1) for c in candidates}
+
+
+@pytest.mark.parametrize(("limit", "placed"), [(0.1, ("ort_int8", "dynamic_int8")), (1e-6, None)])
+def test_onnx_runtimes_dynamic_quantiser_is_a_rung(limit, placed, tmp_path, capfd):
+    options = OPTIONS | {"estimator": ForOrtInt8(), "backends": "ort_int8"}
+    plan = collage.partition(MODEL, accuracy={"error": limit}, **options)
+    assert {(region.backend, region.rung) for region in plan.regions} == {placed or ("ort", "")}
+    collage.build(MODEL, plan).save(tmp_path / "bundle")
+    assert (2e-3 < error_of(tmp_path / "bundle") < limit) == bool(placed)
+    assert capfd.readouterr() == ("", "")
+    if placed:
+        with pytest.warns(RuntimeWarning, match="NaN"):
+            (y,) = collage.load(tmp_path / "bundle").run(None, {"x": sample(0)["x"] * np.nan})
+        assert np.isnan(y).all()
+
+
+def test_a_backend_that_always_rounds_needs_a_budget():
+    with pytest.raises(collage.InputError, match=r"'ort_int8' always lowers.*pass --accuracy"):
+        collage.partition(MODEL, backends="ort_int8", estimator="mock")
+    plan = collage.partition(MODEL, estimator="mock")
+    assert "ort_int8" not in [spec.name for spec in plan.target.backends]

@@ -27,6 +27,7 @@ class Backend(ABC):
     default_settings: ClassVar[Mapping[str, Setting]] = {}
     is_portable: ClassVar[bool] = False  # Its regions run in stock ONNX Runtime.
     is_device: ClassVar[bool] = False  # What crosses its cuts is copied to or from a device.
+    _is_exact: ClassVar[bool] = True  # If not, it has only rungs. Not for plug-ins.
 
     def __init__(self, spec: BackendSpec, target: Target) -> None:
         self.spec, self.target = spec, target
@@ -128,6 +129,10 @@ class KernelBackend(Backend):
     @abstractmethod
     def link(self, objects: Mapping[str, bytes], folder: Path, needs: Sequence[Path]) -> Library:
         """The objects may be those of any kernel backend."""
+
+
+def is_exact(backend: Backend) -> bool:
+    return backend._is_exact
 
 
 def rungs_of(backend: Backend, offer: Offer) -> Sequence[Variant]:

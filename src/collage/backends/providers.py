@@ -15,15 +15,15 @@ import onnx.parser
 import onnxruntime
 
 from collage import rules
-from collage.backends.backend import EngineBackend, has_plain_tensors
-from collage.backends.engines import large_regions
+from collage.backends.backend import EngineBackend
+from collage.backends.engines import large_regions, may_leave_host
 from collage.backends.provider_options import CUDA_OPTIONS, WEBGPU_OPTIONS, spelt
 from collage.backends.provider_survey import left_to_cpu
 from collage.backends.sizes import size_nodes
 from collage.errors import DeviceError, InputError, suggestion, summary
 from collage.files import digest, sha256
 from collage.graph.extract import extract
-from collage.graph.graph import Graph, Node, is_random, subgraphs
+from collage.graph.graph import Graph, Node
 from collage.graph.host import model_file
 from collage.graph.region import Region
 from collage.graph.weights import save_with_weights
@@ -167,13 +167,6 @@ def missing_gpu_build(provider: str) -> str | None:
             "pip install --force-reinstall --no-deps onnxruntime-gpu"
         )
     return "it is not installed: pip install 'onnxruntime-gpu[cuda,cudnn]'"
-
-
-def may_leave_host(node: Node) -> bool:
-    """Control flow, random ops and users' custom ops stay on the host."""
-    is_known = node.proto.domain in ("", "ai.onnx", "com.microsoft")
-    is_simple = not any(subgraphs(node.proto)) and not is_random(node.proto)
-    return is_known and is_simple and has_plain_tensors(node)
 
 
 @lru_cache(maxsize=8)

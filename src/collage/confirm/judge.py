@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from collage.backends.backend import EngineBackend
+from collage.backends.backend import EngineBackend, is_exact
 from collage.confirm.accuracy import describe
 from collage.confirm.comparison import Entry
 from collage.confirm.race import Contender, engine_alone, outputs_of
@@ -36,7 +36,7 @@ class Judge:
 
     def enter_engines(self, folder: Path) -> None:
         for backend in self._runner.backends.values():
-            if isinstance(backend, EngineBackend):
+            if isinstance(backend, EngineBackend) and is_exact(backend):
                 self.engines.append(backend.name)
                 build = partial(engine_alone, backend, self._host, folder)
                 try:

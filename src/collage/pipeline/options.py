@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TypedDict
 
+from collage.backends.backend import Backend, is_exact
 from collage.backends.registry import backends_of, with_backends
 from collage.cost.estimator import Estimator
 from collage.cost.runner import Progress
@@ -110,16 +111,21 @@ class Options:
         if isinstance(names, str):
             names = [name.strip() for name in names.split(",") if name.strip()]
         chosen = with_backends(target, names)
-        if not self.portable:
+        unfit = {name: self._misfit(backend) for name, backend in backends_of(chosen).items()}
+        for name in filter(unfit.get, names or ()):
+            raise InputError(f"The backend {name!r} {unfit[name]}.")
+        if not any(unfit.values()):
             return chosen
-        backends = backends_of(chosen)
-        if unfit := [name for name in names or () if not backends[name].is_portable]:
-            raise InputError(
-                f"The backend {unfit[0]!r} does not run in stock ONNX Runtime: "
-                "leave it out of --backends, or leave out --portable."
-            )
-        fit = [spec.name for spec in chosen.backends if backends[spec.name].is_portable]
+        fit = [spec.name for spec in chosen.backends if not unfit[spec.name]]
         return with_backends(chosen, fit or [HOST])
+
+    def _misfit(self, backend: Backend) -> str | None:
+        remedy = "leave it out of --backends, or"
+        if self.portable and not backend.is_portable:
+            return f"does not run in stock ONNX Runtime: {remedy} leave out --portable"
+        if self.accuracy is None and not is_exact(backend):
+            return f"always lowers the precision: {remedy} pass --accuracy"
+        return None
 
 
 def check_threads(threads: int | None) -> None:

@@ -158,6 +158,8 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
         raise InputError(f"The plan puts {candidate}, but {reason}. Put it on {HOST!r}.")
     variant, variants = tuple(sorted(planned.variant.items())), backend.variants(offer)
     variants = [*variants, *(rungs_of(backend, offer) if planned.rung else ())]
+    if not variants:
+        raise InputError(f"The plan puts {candidate}, but names no rung. Put it on {HOST!r}.")
     if variant and isinstance(backend, KernelBackend):
         variant = backend.upgraded(offer.label, variant)
     if variant and variant not in variants:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 
 from collage import rules
-from collage.backends.backend import Backends, rungs_of
+from collage.backends.backend import Backends, is_exact, rungs_of
 from collage.graph.graph import Graph
 from collage.graph.region import Region
 from collage.plan.candidate import Candidate, Variant
@@ -75,6 +75,15 @@ class Offers:
             Candidate(offer.region, backend, offer.label, v) for v in self._rungs[backend, offer]
         )
         return [candidate for candidate in found if candidate not in self.refused]
+
+    def rungs_beside(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those of the same offers, and those of the backends that have nothing else."""
+        offered = [(c.backend, Offer(c.region, c.label)) for c in candidates]
+        for name, backend in self.backends.items():
+            if self.lowerable and not is_exact(backend):
+                exact = set(range(len(self.graph.nodes))) - self.lowerable
+                offered += [(name, o) for o in self.of(name, exact) if not backend.check(o)]
+        return [rung for own in dict.fromkeys(offered) for rung in self.rungs(*own)]
 
     def why_barred(self, backend: str, index: int) -> str | None:
         """Why a backend is not even asked about a node."""

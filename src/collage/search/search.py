@@ -11,7 +11,6 @@ from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.plan import SearchReport
 from collage.plan.target import HOST
-from collage.rules import Offer
 from collage.search.cover import cheapest_cover, weight
 from collage.search.greedy import greedy_cover
 from collage.search.join import joined, joins
@@ -60,8 +59,7 @@ class Search:
         while True:  # A refusal changes what pruning keeps, so it starts the search again.
             baseline = greedy_cover(self.offers)
             candidates = list(dict.fromkeys([*self._proposed(), *baseline]))
-            offered = dict.fromkeys((c.backend, Offer(c.region, c.label)) for c in candidates)
-            self._kept = candidates + [c for own in offered for c in self.offers.rungs(*own)]
+            self._kept = candidates + self.offers.rungs_beside(candidates)
             if not self._all_valid(self._kept):
                 continue
             covers = self._cheapest_covers(candidates, baseline, alternatives=alternatives)

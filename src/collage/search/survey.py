@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from collage.backends.backend import is_exact
 from collage.cost.estimator import AnalyticEstimator
 from collage.graph.graph import Node
 from collage.graph.region import Region
@@ -86,7 +87,7 @@ def _unpriced(
     """Nodes that are not offered need no entry, and the plan lists the refused ones."""
     offers = search.offers
     reasons = {}
-    if backend != HOST:
+    if backend != HOST and is_exact(offers.backends[backend]):
         offered = {index for offer in offers.of(backend) for index in offer.region.indices}
         offered -= {i for c in offers.refused if c.backend == backend for i in c.region.indices}
         reasons = dict.fromkeys(offered, _PASSED_OVER if is_greedy else _PRUNED)
