@@ -28,7 +28,10 @@ def _dynamic(model: Path, samples: Sequence[Feeds], is_transformer: bool, stem: 
 
 def _static(model: Path, samples: Sequence[Feeds], is_transformer: bool, stem: Path) -> Path:
     ops = ["MatMul", "Gemm"] if is_transformer else None
-    quantized = quantize(onnx.load(model), list(samples), reduce_range=_SATURATES, ops=ops)
+    loaded = onnx.load(model)
+    if loaded.opset_import[0].version < 13:  # which brought a scale for each channel
+        loaded = onnx.version_converter.convert_version(loaded, 13)
+    quantized = quantize(loaded, list(samples), reduce_range=_SATURATES, ops=ops)
     onnx.save(quantized, path := stem.with_suffix(".onnx"))
     return path
 

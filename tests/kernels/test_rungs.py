@@ -69,6 +69,28 @@ def test_a_product_with_any_number_of_rows(isa, rung, depth, columns, variant):
             assert_rounds(run(feeds), reference(model, feeds), rung)
 
 
+@pytest.mark.parametrize("op", ["Erf", "Tanh"])
+@pytest.mark.skipif(("avx2", "int16") not in RUNGS, reason="needs AVX2")
+def test_the_shorter_functions_behind_a_rung(op):
+    """The product is zero, so the bias alone reaches the function."""
+    net, limits = Net(), [0, 1e-20, 1e30, np.inf, -1e30, -np.inf, np.nan, -1e-20]
+    bias = np.float32([*np.linspace(-20, 20, 4088), *limits])
+    product = net.MatMul(net.input("x", noise(3, 32) * 0), noise(32, len(bias)))
+    model = net.model(getattr(net, op)(net.Div(net.Add(product, bias), np.float32(1.5))))
+    with kernel(model, net.feeds, "product", rung="int16") as run:
+        np.testing.assert_allclose(run(net.feeds), on_host(model, net.feeds)[0], 0, 3e-5)
+
+
+@pytest.mark.parametrize(("isa", "rung"), [pair for pair in SOME if pair[1] == "int16"])
+def test_masked_keys_stay_out_of_lowered_attention(isa, rung):
+    net, mask = Net(), np.float32([0] * 40 + [-np.inf] * 5 + [-3.4e38] * 5)
+    q, v = net.input("q", noise(2, 30, 32) / 6), net.input("v", noise(2, 50, 16))
+    scores = net.MatMul(q, net.Transpose(net.input("k", noise(2, 50, 32)), perm=[0, 2, 1]))
+    model = net.model(net.MatMul(net.Softmax(net.Add(scores, net.input("mask", mask))), v))
+    with kernel(model, net.feeds, "attention", isa=isa, rung=rung) as run:
+        assert_rounds(run(net.feeds), reference(model, net.feeds), rung)
+
+
 def worst_rows(depth):
     """Flat ones have the largest norm for their peak, and spikes have the least."""
     positions = np.arange(depth)

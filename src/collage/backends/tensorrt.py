@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from collage import rules
 from collage.backends import tensorrt_ops
+from collage.backends.engines import may_leave_host
 from collage.backends.provider_options import TENSORRT_OPTIONS
 from collage.backends.providers import (
     Cuda,
     ProviderBackend,
-    may_leave_host,
     missing_gpu_build,
     size_names,
 )
