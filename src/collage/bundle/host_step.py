@@ -7,14 +7,14 @@ markers and the reorders that undo each other are taken out.
 """
 
 from collections.abc import Mapping, Sequence
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from collage.bundle.kernel_node import BLOCKED, Constants, add_kernel
-from collage.graph.graph import names_read, op_of
+from collage.graph.fused import fused_again
+from collage.graph.graph import in_order, op_of
 from collage.graph.host import host_session, replace_all
 from collage.graph.region import Region
 from collage.graph.simplify import drop_unused, post_order
@@ -73,8 +73,8 @@ def write_with_kernels(
     if optimize:
         model = write_optimized(model, folder, path, library)
     else:
-        replace_all(graph.node, _sorted(graph.node))
-        save_with_weights(model, folder, path)
+        replace_all(graph.node, in_order(graph.node))
+        save_with_weights(model := fused_again(model), folder, path)
     graph = model.graph
     replace_all(
         graph.input, (value for value in graph.input if value.name not in constants.tensors)
@@ -82,12 +82,6 @@ def write_with_kernels(
     graph.initializer.extend(tensors)
     _remove_reorders(graph)
     path.write_bytes(model.SerializeToString())
-
-
-def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    sources = ([producers[name] for name in names_read(n) if name in producers] for n in nodes)
-    return [nodes[index] for index in TopologicalSorter(dict(enumerate(sources))).static_order()]
 
 
 def _remove_reorders(graph: onnx.GraphProto) -> None:

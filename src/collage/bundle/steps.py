@@ -14,6 +14,7 @@ from collage.backends.backend import Backends, EngineBackend, KernelBackend, at_
 from collage.bundle.host_step import write_with_kernels
 from collage.graph.custom_ops import copy_custom_ops
 from collage.graph.extract import extract, model_of, whole_model
+from collage.graph.fused import fused_again
 from collage.graph.graph import Graph
 from collage.graph.host import model_file
 from collage.graph.merge import united
@@ -99,7 +100,7 @@ def write_host_step(
         HOST, path.name, *_names(model), custom_ops=copy_custom_ops(graph.folder, path.parent)
     )
     if not kernels or library is None:
-        save_with_weights(model, graph.folder, path)
+        save_with_weights(fused_again(model), graph.folder, path)
         return step
     calls = []
     for candidate in kernels:

@@ -1,8 +1,9 @@
 """The prepared model: immutable nodes and values, in an order in which they can run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -200,6 +201,12 @@ def names_read(node: onnx.NodeProto) -> list[str]:
         used = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in used + [v.name for v in graph.output] if name not in own]
     return [name for name in dict.fromkeys(names) if name]
+
+
+def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    sources = ([producers[name] for name in names_read(n) if name in producers] for n in nodes)
+    return [nodes[index] for index in TopologicalSorter(dict(enumerate(sources))).static_order()]
 
 
 def _attribute_signature(attribute: onnx.AttributeProto) -> bytes:

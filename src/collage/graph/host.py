@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 
 from collage.graph.custom_ops import custom_ops_in
+from collage.graph.fused import fused_again
 from collage.runtime import ort
 
 _NEARLY_FULL = 1 << 20  # bytes
@@ -27,7 +28,7 @@ def model_file(model: onnx.ModelProto, folder: Path) -> Iterator[Path]:
 
 
 def host_session(model: onnx.ModelProto, folder: Path, options: Any) -> ort.HostSession:
-    with model_file(model, folder) as path:
+    with model_file(fused_again(model), folder) as path:
         try:
             return ort.open_session(path, options, custom_ops_in(folder))
         except Exception:

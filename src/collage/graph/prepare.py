@@ -10,6 +10,7 @@ from collage.errors import InputError, summary
 from collage.files import StrPath
 from collage.graph.custom_ops import adopt_custom_ops
 from collage.graph.declared import open_stale_sizes, without_declared_sizes
+from collage.graph.expansions import expand_fused_ops
 from collage.graph.graph import Graph, Node, Value, names_read, subgraphs
 from collage.graph.host import literal_session, replace_all
 from collage.graph.load import MAX_NESTING, TOO_DEEP, ModelSource, load_model
@@ -36,7 +37,10 @@ class Model:
     folded: frozenset[str]  # the values that nodes computed from constants alone
 
 
-def open_model(source: ModelSource, folder: Path, custom_ops: Sequence[StrPath] = ()) -> Model:
+def open_model(
+    source: ModelSource, folder: Path, custom_ops: Sequence[StrPath] = (), *, expand: bool = False
+) -> Model:
+    """With `expand`, fused ops are taken apart."""
     adopt_custom_ops(custom_ops, folder)
     weights = WeightFile(folder / "weights")
     proto, sha256 = load_model(source, weights)
@@ -59,6 +63,8 @@ def open_model(source: ModelSource, folder: Path, custom_ops: Sequence[StrPath] 
     overridable = arguments(session.get_overridable_initializers())
     del session
     proto, folded = simplify(proto, folder, weights)
+    if expand:
+        expand_fused_ops(proto, folder)
     release_memory()
     return Model(proto, inputs, overridable, outputs, folder, sha256, folded)
 

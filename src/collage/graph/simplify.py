@@ -45,12 +45,21 @@ def simplify(
         constants = {tensor.name for tensor in graph.initializer}
         replace_all(graph.input, (value for value in graph.input if value.name not in constants))
         model.ir_version = 4
+    _import_domains(model)
     open_negative_sizes(graph)
     folded = _fold_constants(model, folder, weights)
     _unshare_dequantizers(graph)
     replace_all(graph.node, post_order(graph.node, [output.name for output in graph.output]))
     drop_unused(graph)
     return model, folded
+
+
+def _import_domains(model: onnx.ModelProto) -> None:
+    """The host takes a domain that is not imported at its latest version. ONNX's tools fail."""
+    used = {inner.domain for node in model.graph.node for inner in nested_nodes(node)}
+    for domain in sorted(used - {"", "ai.onnx"} - {opset.domain for opset in model.opset_import}):
+        version = onnx.defs.onnx_ml_opset_version() if domain == "ai.onnx.ml" else 1
+        model.opset_import.add(domain=domain, version=version)
 
 
 def _make_dense(

@@ -26,16 +26,18 @@ _OPS_BY_KIND = {
     Kind.ELEMENTWISE: """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos
         Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish
         Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan
-        Tanh ThresholdedRelu""",
+        Swish Tanh ThresholdedRelu com.microsoft.Gelu com.microsoft.QuickGelu""",
     Kind.BROADCAST: """Add And BatchNormalization BitShift BitwiseAnd BitwiseOr BitwiseXor
         DequantizeLinear Div Equal Expand Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod
-        Mul Or Pow PRelu QuantizeLinear Sub Sum Where Xor""",
+        Mul Or Pow PRelu QuantizeLinear Sub Sum Where Xor com.microsoft.BiasGelu
+        com.microsoft.FastGelu""",
     Kind.INJECTIVE: """Concat DepthToSpace Flatten Gather GatherElements GatherND Pad Reshape Slice
         SpaceToDepth Split Squeeze Tile Transpose Unsqueeze""",
     Kind.REDUCTION: """ArgMax ArgMin GlobalAveragePool GlobalMaxPool ReduceL1 ReduceL2 ReduceLogSum
         ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare""",
     Kind.ANCHOR: f"""{_CONVOLUTIONS} {_PRODUCTS} AveragePool InstanceNormalization
-        LayerNormalization LogSoftmax LpPool MaxPool Softmax""",
+        LayerNormalization LogSoftmax LpPool MaxPool RMSNormalization SimplifiedLayerNormalization
+        Softmax""",
 }
 _KINDS = {op: kind for kind, ops in _OPS_BY_KIND.items() for op in ops.split()}
 _STEP_OPS = frozenset({"Ceil", "Floor", "Mod", "Round", "Sign", "TopK"})

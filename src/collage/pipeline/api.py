@@ -133,7 +133,7 @@ def _opened(target: Target, options: Options) -> Iterator[tuple[Workspace, Runne
 def _planned(
     source: ModelSource, plan: Plan, options: Options, folder: Path
 ) -> tuple[Graph, list[Candidate]]:
-    model = open_model(source, folder, options.libraries)
+    model = open_model(source, folder, options.libraries, expand=plan.expanded)
     if model.sha256 != plan.model_sha256:
         raise InputError(
             f"The plan is for another model (SHA-256 {str(plan.model_sha256)[:12]}, not "

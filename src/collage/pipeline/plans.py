@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from collage.backends.backend import Backend, Backends, KernelBackend, rungs_of
 from collage.errors import InputError, suggestion
+from collage.graph.fused import is_part
 from collage.graph.graph import Graph
 from collage.graph.order import find_cycle, run_order
 from collage.graph.prepare import kept_shapes
@@ -46,6 +47,7 @@ def plan_of(placement: Placement, search: Search, report: SearchReport, *, froze
         _refusals(offers.refused),
         kept_shapes(offers.graph),
         survey=survey_of(search, report, placement_digest(regions)),
+        expanded=any(is_part(node.proto) for node in offers.graph.nodes),
     )
 
 

@@ -29,6 +29,7 @@ from collage.search.pins import pinned_nodes
 from collage.search.search import Placement, Search
 
 _MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
+_TAKE_PLAIN_OPS = {"tvm", "dnnl", "openvino", "mnn", "ort_int8", HOST}
 _FOR_ACCURACY = 0.2  # of the time, kept for measuring damage and scoring
 _CLEAR_GAIN = 1.2  # A lowered plan that is predicted so much faster need not race exact ones.
 
@@ -38,7 +39,10 @@ def prepared(
 ) -> tuple[Workload, Terms | None]:
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
-    model = open_model(source, folder, options.libraries)
+    # Pins, devices, plug-ins and declared backends may know a fused op by its name.
+    is_plain = not options.pins and runner.backends.keys() <= _TAKE_PLAIN_OPS
+    is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
+    model = open_model(source, folder, options.libraries, expand=is_plain)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
     if options.accuracy is not None:
         samples = timed(every := distinct(samples), freeze=options.freeze)

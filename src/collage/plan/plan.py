@@ -27,6 +27,7 @@ _PLAN_KEYS: dict[str, _Kind] = {
     "estimated_cost": _COST,
     "model_sha256": _TEXT,
     "frozen": ("true or false", (bool,)),
+    "expanded": ("true or false", (bool,)),
     "target": _OBJECT,
     "search": _OBJECT,
     "regions": _LIST,
@@ -100,6 +101,7 @@ class Plan:
     survey: Survey = field(default_factory=Survey, repr=False)
     accuracy: Accuracy | None = None  # of a search under a budget
     calibration: Mapping[str, str] = field(default_factory=dict, repr=False)  # `Channels`, by node
+    expanded: bool = False  # Its nodes include the parts of fused ops.
 
     @property
     def is_lowered(self) -> bool:
@@ -113,6 +115,7 @@ class Plan:
             "estimated_cost": self.estimated_cost,
             "model_sha256": self.model_sha256,
             "frozen": self.frozen,
+            **({"expanded": True} if self.expanded else {}),
             "target": target_to_table(self.target),
             "search": asdict(self.search),
             "regions": list(map(_without_blanks, self.regions)),
@@ -204,6 +207,7 @@ def _from_json(document: Any) -> Plan:
         regions=tuple(map(_region_from_json, document["regions"])),
         estimated_cost=decoded(float | None, document.get("estimated_cost"), "estimated_cost"),
         frozen=bool(document.get("frozen")),
+        expanded=bool(document.get("expanded")),
         search=decoded(SearchReport, document.get("search", {}), "search"),
         refused=decoded(tuple[Refusal, ...], document.get("refused", ()), "refused"),
         shapes={

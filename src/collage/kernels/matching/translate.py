@@ -17,6 +17,7 @@ from collage.kernels.family import Constant, Operand, Unsupported, need, shape_o
 from collage.plan.plan import Shape
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
+_RMS_NORMALIZATIONS = ("RMSNormalization", "SimplifiedLayerNormalization")
 
 
 class Translation:
@@ -64,7 +65,8 @@ class Translation:
                 raise Unsupported(f"{node.op} is not element-wise")
             floats = node.outputs[:1] + tuple(node.reads if node.op in _ALL_FLOAT else ())
             need(all(value.dtype == np.float32 for value in floats), "it is not all float32")
-            need(len(node.outputs) == 1 and node.opset >= 7, "it has an old or rare form")
+            is_recent = node.opset >= 7 or node.proto.domain == "com.microsoft"
+            need(len(node.outputs) == 1 and is_recent, "it has an old or rare form")
             self._slots[node.outputs[0]] = rule(self, node)
 
     def program(self, result: Value) -> Program:
@@ -128,9 +130,14 @@ def _softplus(t: Translation, x: Slot) -> Slot:
     return t("add", t("at_least", 0.0, x), t("log1p", t("exp", t("mul", t("abs", x), -1.0))))
 
 
+def _swish(t: Translation, x: Slot, alpha: float) -> Slot:
+    return t("mul", x, t("sigmoid", t("mul", x, alpha)))
+
+
 def _gelu(t: Translation, node: Node) -> Slot:
     x = t.slot(node.input(0))
-    if node.attributes.get("approximate") == "tanh":
+    x = t("add", x, t.slot(node.input(1))) if node.input(1) else x
+    if node.attributes.get("approximate") == "tanh" or node.op == "com.microsoft.FastGelu":
         factor = math.sqrt(2 / math.pi)
         curve = t("tanh", t("mul", x, t("fma", t("mul", x, x), 0.044715 * factor, factor)))
     else:
@@ -202,7 +209,7 @@ def _reduction(op: str) -> _Rule:
 
 
 def _normalized(t: Translation, node: Node, x: Slot) -> Slot:
-    centred = t("sub", x, t("row_mean", x))
+    centred = x if node.op in _RMS_NORMALIZATIONS else t("sub", x, t("row_mean", x))
     variance = t("row_mean", t("mul", centred, centred))
     deviation = t("sqrt", t("add", variance, node.attributes.get("epsilon", 1e-5)))
     return t("mul", centred, t("div", 1.0, deviation))
@@ -240,6 +247,9 @@ _ELEMENTWISE: dict[str, _Rule] = {
     "Clip": _clip,
     "Where": _where,
     "Gelu": _gelu,
+    **{f"com.microsoft.{op}": _gelu for op in ("Gelu", "BiasGelu", "FastGelu")},
+    "com.microsoft.QuickGelu": _unary(_swish, alpha=1.702),
+    "Swish": _unary(_swish, alpha=1.0),
     "BatchNormalization": _batch_normalization,
     "Identity": _unary(lambda t, x: x),
     "Cast": _unary(lambda t, x: x),  # from float32 to float32, as exporters write it
@@ -258,7 +268,7 @@ _ROW_WISE: dict[str, _Rule] = {
     "ReduceSum": _reduction("row_sum"),
     "ReduceMean": _reduction("row_mean"),
     "ReduceMax": _reduction("row_max"),
-    "LayerNormalization": _layer_normalization,
+    **dict.fromkeys(("LayerNormalization", *_RMS_NORMALIZATIONS), _layer_normalization),
     "InstanceNormalization": _instance_normalization,
     "Softmax": _softmax,
 }

@@ -1,0 +1,52 @@
+"""Puts a fused op together again wherever the host is left with all of its parts.
+
+`expansions.py` takes such ops apart, so that kernels can have the pieces. The host's own kernel for
+the whole is faster than its pieces, and is what a bundle has to match and to beat.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import onnx
+
+from collage.graph.graph import in_order, names_read
+
+_MARK = "collage/part"
+
+
+def mark(parts: Sequence[onnx.NodeProto], whole: onnx.NodeProto) -> None:
+    for part in parts:
+        part.doc_string = f"{_MARK} {len(parts)} {whole.SerializeToString().hex()}"
+
+
+def is_part(node: onnx.NodeProto) -> bool:
+    return bool(node.doc_string.startswith(f"{_MARK} "))
+
+
+def fused_again(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy, if the model has any parts."""
+    groups = defaultdict(list)
+    for node in filter(is_part, model.graph.node):
+        groups[node.doc_string].append(node)
+    if not groups:
+        return model
+    readers: dict[str, set[str]] = defaultdict(set, {v.name: {""} for v in model.graph.output})
+    for node in model.graph.node:
+        for name in names_read(node):
+            readers[name].add(node.doc_string)
+    nodes = [node for node in model.graph.node if not is_part(node)]
+    for text, parts in groups.items():
+        _, count, serialized = text.split()
+        whole = onnx.NodeProto.FromString(bytes.fromhex(serialized))
+        made, given = {n: part for part in parts for n in part.output}, set(whole.output) - {""}
+        is_closed = all(readers[name] <= {text} for name in made.keys() - given)
+        if len(parts) == int(count) and is_closed and given <= made.keys():
+            whole.name = made[whole.output[0]].name
+            nodes.append(whole)
+        else:
+            nodes += parts
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.node[:]
+    copy.graph.node.extend(in_order(nodes))
+    return copy

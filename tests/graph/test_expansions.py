@@ -1,0 +1,133 @@
+"""Fused ops, against the host's own kernels for them."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import collage
+from collage.graph.extract import whole_model
+from collage.graph.fused import fused_again
+from collage.graph.host import literal_session, with_outputs
+from collage.graph.prepare import open_model, prepare
+from tests.nets import Net, noise, on_host
+
+WIDTH, HEADS = 32, 4
+KERNELS = {"backends": "tvm", "strategy": "greedy", "estimator": "mock"}
+
+
+def sample(batch, length):
+    mask = np.arange(length) < length - 3 * np.arange(batch)[:, None]
+    return {"x": noise(batch, length, WIDTH), "mask": mask.astype(np.int32)}
+
+
+def model_with(layer, opset=17):
+    net, feeds = Net(opset), sample(2, 9)
+    x = net.input("x", feeds["x"], ["batch", "length", WIDTH])
+    outputs = layer(net, x, net.input("mask", feeds["mask"], ["batch", "length"]))
+    # Like some files of the host's optimiser, it does not import the fused ops' domain.
+    return net.model(*([outputs] if isinstance(outputs, str) else filter(None, outputs)))
+
+
+def attention(net, x, mask, *more, columns=3 * WIDTH, **attributes):
+    weights = noise(WIDTH, columns) / 6, noise(columns)
+    attributes |= {"num_heads": HEADS, "domain": "com.microsoft"}
+    return net.Attention(x, *weights, mask, *more, **attributes)
+
+
+def multi_head(net, x, bias, mask):
+    tensors = (net.MatMul(x, noise(WIDTH, WIDTH, seed=seed) / 6) for seed in range(3))
+    return net.MultiHeadAttention(*tensors, bias, mask, num_heads=HEADS, domain="com.microsoft")
+
+
+def skip(op, parameters, outputs):
+    def layer(net, x, mask):
+        factors = (noise(WIDTH, seed=seed) for seed in range(parameters))
+        attributes = {"epsilon": 0.01, "domain": "com.microsoft"}
+        return getattr(net, op)(x, net.Relu(x), *factors, out=outputs, **attributes)
+
+    return layer
+
+
+LAYERS = {
+    "masked": attention,
+    "unmasked": lambda net, x, mask: attention(net, x, "", scale=0.1),
+    "softly masked": lambda net, x, mask: attention(net, x, mask, mask_filter_value=-1.0),
+    "lengths": lambda net, x, mask: attention(net, x, net.ReduceSum(mask, [1], keepdims=0)),
+    "uneven": lambda net, x, mask: attention(
+        net, x, mask, columns=80, qkv_hidden_sizes=[16, 16, 48]
+    ),
+    "multi-head": lambda net, x, mask: multi_head(net, x, noise(3 * WIDTH), mask),
+    "bare multi-head": lambda net, x, mask: multi_head(net, x, "", ""),
+    "skip": skip("SkipLayerNormalization", 1, ["y"]),
+    "skip with sum": skip("SkipLayerNormalization", 3, ["y", "", "", "sum"]),
+    "skip RMS": skip("SkipSimplifiedLayerNormalization", 2, ["y", "", "", "sum"]),
+}
+
+
+def expanded(model, folder):
+    graph = prepare(open_model(model, folder, expand=True), [sample(2, 9)], threads=1, freeze=False)
+    return whole_model(graph)
+
+
+def fused_ops(model):
+    return [node.op_type for node in model.graph.node if node.domain == "com.microsoft"]
+
+
+def assert_alike(run, model):
+    for feeds in (sample(2, 9), sample(1, 1), sample(3, 40)):
+        for actual, expected in zip(run(None, feeds), on_host(model, feeds), strict=False):
+            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_parts_compute_what_the_whole_does(name, tmp_path):
+    model = model_with(LAYERS[name], opset=17 if name == "lengths" else 11)
+    parts = expanded(model, tmp_path)
+    assert not fused_ops(parts)
+    assert fused_ops(fused_again(parts)) == fused_ops(model)
+    watched = with_outputs(parts, [name for node in parts.graph.node for name in node.output])
+    assert not fused_ops(fused_again(watched)) or name == "skip RMS"
+    for node in parts.graph.node:
+        node.ClearField("doc_string")
+    assert_alike(literal_session(parts, tmp_path).run, model)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda net, x, mask: attention(net, x, mask, unidirectional=1),
+        lambda net, x, mask: attention(net, x, net.ReduceMax(mask, axes=[1], keepdims=0)),
+        skip("SkipLayerNormalization", 2, ["y", "mean"]),
+    ],
+)
+def test_a_rare_form_stays_whole(layer, tmp_path):
+    model = model_with(layer)
+    assert fused_ops(fused_again(parts := expanded(model, tmp_path))) == fused_ops(parts) != []
+
+
+def block(net, x, mask):
+    x = skip("SkipLayerNormalization", 3, "normal")(net, attention(net, x, mask), mask)
+    x = net.BiasGelu(net.MatMul(x, noise(WIDTH, 48) / 6), noise(48), domain="com.microsoft")
+    return net.FastGelu(net.QuickGelu(x, domain="com.microsoft"), domain="com.microsoft")
+
+
+def test_kernels_take_the_parts_and_the_fallback_keeps_the_whole(tmp_path):
+    model = model_with(block)
+    collage.partition(model, inputs=sample(2, 9), **KERNELS).save(tmp_path / "plan.json")
+    result = collage.build(model, tmp_path / "plan.json")
+    result.save(tmp_path / "bundle")
+    assert {"attention", "product", "chain"} <= {region.label for region in result.plan.regions}
+    assert not fused_ops(onnx.load(tmp_path / "bundle/model.onnx"))
+    assert sorted(fused_ops(onnx.load(tmp_path / "bundle/source.onnx"))) == sorted(fused_ops(model))
+    assert_alike(collage.load(tmp_path / "bundle", strict=True).run, model)
+
+
+def test_a_pin_and_its_plan_still_name_the_fused_op(tmp_path):
+    model = model_with(block)
+    plan = collage.partition(model, inputs=sample(2, 9), pin={"normal": "ort"}, **KERNELS)
+    plan.save(tmp_path / "plan.json")
+    assert "expanded" not in json.loads((tmp_path / "plan.json").read_text())
+    collage.build(model, tmp_path / "plan.json").save(tmp_path / "bundle")
+    assert "SkipLayerNormalization" in fused_ops(onnx.load(tmp_path / "bundle/model.onnx"))
