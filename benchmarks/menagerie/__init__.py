@@ -14,6 +14,6 @@ import os
 # ONNX Runtime reads this when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from .catalogue import DEFAULT_ROOT, NAMES, Entry, build
+from .catalogue import DEFAULT_ROOT, NAMES, SHIPPED, Entry, build
 
-__all__ = ["DEFAULT_ROOT", "NAMES", "Entry", "build"]
+__all__ = ["DEFAULT_ROOT", "NAMES", "SHIPPED", "Entry", "build"]

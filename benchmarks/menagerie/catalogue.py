@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from . import speech, text, vision
+from . import detector, published, speech, text, vision
 from .specimen import Specimen
 
 DEFAULT_ROOT = Path("build/menagerie")
@@ -28,12 +28,23 @@ RECIPES: dict[str, Callable[[], Specimen]] = {
     "whisper": speech.whisper,
     "piper": speech.piper,
     "kokoro": speech.kokoro,
-    "mnist": vision.mnist,
-    "vit": vision.vit,
 }
+NAMES = tuple(RECIPES)
 
-# mnist is for quick tests: it is too small to be worth timing. vit runs only under budgets.
-NAMES = tuple(name for name in RECIPES if name not in ("mnist", "vit"))
+# These have much besides plain products and convolutions, or come in another form.
+_SHIPPED: dict[str, Callable[[], Specimen]] = {
+    "ocr_detector": published.ocr_detector,
+    "ocr_recognizer": published.ocr_recognizer,
+    "silero_vad": published.silero_vad,
+    "detr": vision.detr,
+    "vit": vision.vit,
+    "yolo": detector.yolo,
+    "minilm_fused": text.minilm_fused,
+    "minilm_fp16": text.minilm_fp16,
+    "minilm_padded": text.minilm_padded,
+}
+SHIPPED = tuple(_SHIPPED)
+RECIPES |= _SHIPPED | {"mnist": vision.mnist}  # That is for quick tests, and too small to time.
 
 
 @dataclass(frozen=True)

@@ -43,12 +43,20 @@ class Network:
         for index, value in enumerate(inputs):
             names.append(value if isinstance(value, str) else f"{name}.{index}")
             if not isinstance(value, str):
-                tensor = numpy_helper.from_array(value.astype(np.float32), names[-1])
+                tensor = numpy_helper.from_array(_narrowed(value), names[-1])
                 self._initializers.append(tensor)
         output = f"{name}_output"
         self._nodes.append(helper.make_node(op_type, names, [output], name, **attributes))
         self._values[output] = self._evaluate(op_type, *inputs, **attributes)
         return output
+
+    def halves(self, x: str) -> list[str]:
+        """Split the channels in two."""
+        name = f"Split_{len(self._nodes)}"
+        outputs = [f"{name}_output{half}" for half in range(2)]
+        self._nodes.append(helper.make_node("Split", [x], outputs, name, axis=1))
+        self._values.update(zip(outputs, np.split(self._values[x], 2, axis=1), strict=True))
+        return outputs
 
     def conv(
         self,
@@ -131,12 +139,18 @@ class Network:
 
     def _evaluate(self, op_type: str, *inputs: str | Array, **attributes: Any) -> Array:
         feeds = {
-            f"x{index}": self._values[value] if isinstance(value, str) else value.astype(np.float32)
+            f"x{index}": self._values[value] if isinstance(value, str) else _narrowed(value)
             for index, value in enumerate(inputs)
         }
         node = helper.make_node(op_type, list(feeds), ["y"], **attributes)
-        model = _model([node], [_float_tensor(name) for name in feeds], [_float_tensor("y")], [])
+        types = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feeds.items()}
+        sources = [helper.make_tensor_value_info(name, own, None) for name, own in types.items()]
+        model = _model([node], sources, [_float_tensor("y")], [])
         return run(model, feeds)[0]
+
+
+def _narrowed(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
 def _window(rank: int, kernel: int, stride: int | tuple[int, ...], pad: int) -> dict[str, Any]:

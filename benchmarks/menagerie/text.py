@@ -1,6 +1,7 @@
 """Transformers that read English."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -42,6 +43,35 @@ def minilm() -> Specimen:
 
 def minilm_int8() -> Specimen:
     return _minilm("onnx/model_quantized.onnx")
+
+
+def minilm_fused() -> Specimen:
+    """After ONNX Runtime's transformer optimiser."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    plain = minilm()
+    return replace(plain, model=optimize_model(plain.model, "bert", 12, 384, opt_level=0).model)
+
+
+def minilm_fp16() -> Specimen:
+    """By ONNX Runtime's converter. Its inputs and outputs keep their types."""
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    converted = OnnxModel((plain := minilm()).model)
+    converted.convert_float_to_float16(keep_io_types=True)
+    return replace(plain, model=converted.model)
+
+
+def minilm_padded() -> Specimen:
+    """Batches of 32 texts, each padded to the longest."""
+
+    def batch(sample: Sample) -> Sample:
+        longest = sample["input_ids"].shape[1]
+        is_text = np.arange(longest) < np.linspace(longest // 8, longest, 32)[:, None]
+        return {name: array * is_text for name, array in sample.items()}
+
+    plain = minilm()
+    return replace(plain, tune=batch(plain.tune), races=list(map(batch, plain.races[:2])))
 
 
 def bert() -> Specimen:

@@ -49,6 +49,22 @@ def vit() -> Specimen:
     return Specimen(export(module, "logits", {}, tune, race), repo, tune, [race])
 
 
+def detr() -> Specimen:
+    """Its own backbone loads only with timm, so it gets the ResNet-50 that that started as."""
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetBackbone
+
+    repo = "facebook/detr-resnet-50"
+    backbone = ResNetBackbone.from_pretrained("microsoft/resnet-50", out_features=["stage4"])
+    config = DetrConfig(backbone_config=backbone.config, num_labels=91)
+    module = DetrForObjectDetection.from_pretrained(
+        repo, config=config, attn_implementation="eager"
+    )
+    frozen = next(part for part in module.modules() if isinstance(part, ResNetBackbone))
+    assert not frozen.load_state_dict(backbone.state_dict(), strict=False).missing_keys
+    tune, race = ({"pixel_values": image[None]} for image in pictures(2, 3, 480, 640))
+    return Specimen(export(module, "logits", {}, tune, race), repo, tune, [race])
+
+
 def resnet50_int8() -> Specimen:
     original = resnet50()
     calibration = [{"image": image[None]} for image in pictures(18, 3, 224, 224)[2:]]
