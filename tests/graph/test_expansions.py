@@ -107,6 +107,17 @@ def test_a_rare_form_stays_whole(layer, tmp_path):
     assert fused_ops(fused_again(parts := expanded(model, tmp_path))) == fused_ops(parts) != []
 
 
+@pytest.mark.parametrize(("opset", "sizes"), [(11, []), (13, [[1, 3]])])
+def test_a_split_of_channels_becomes_slices(opset, sizes, tmp_path):
+    def layer(net, x, mask):
+        image = net.Transpose(net.Reshape(x, [0, 0, 4, 8]), perm=[0, 2, 1, 3])
+        return net.Split(image, *sizes, axis=1, out=["low", "high"])
+
+    parts = expanded(model := model_with(layer, opset), tmp_path)
+    assert [node.op_type for node in parts.graph.node].count("Slice") == 2
+    assert_alike(literal_session(parts, tmp_path).run, model)
+
+
 def block(net, x, mask):
     x = skip("SkipLayerNormalization", 3, "normal")(net, attention(net, x, mask), mask)
     x = net.BiasGelu(net.MatMul(x, noise(WIDTH, 48) / 6), noise(48), domain="com.microsoft")

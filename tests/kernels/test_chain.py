@@ -72,6 +72,17 @@ def test_every_other_op_in_one_chain():
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
 
 
+def test_the_hosts_own_ops_and_recent_ones():
+    net, own = Net(24), {"domain": "com.microsoft"}
+    x = net.input("x", noise(3, 5, 19))
+    terms = [net.Gelu(x, **own), net.QuickGelu(x, alpha=1.3, **own), net.Swish(x, alpha=0.7)]
+    terms += [op(x, noise(19), **own) for op in (net.BiasGelu, net.FastGelu)]
+    x = net.RMSNormalization(net.Sum(*terms), noise(19, seed=1), epsilon=0.5)
+    model = net.model(net.SimplifiedLayerNormalization(x, noise(19, seed=2)))
+    with kernel(model, net.feeds, "chain") as run:
+        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
+
+
 @st.composite
 def broadcast_shapes(draw, ranks):
     sizes = [draw(st.sampled_from([0, 1, 2, 3, 7, 17, 17, 40])) for _ in range(max(ranks))]

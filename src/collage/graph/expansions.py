@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from collage.graph.declared import without_declared_sizes
-from collage.graph.fused import mark
+from collage.graph.fused import is_part, mark
 from collage.graph.graph import Value, op_of
 from collage.graph.host import replace_all
 from collage.graph.simplify import post_order
@@ -63,7 +63,8 @@ class _Expansion:
             if not isinstance(x, str):
                 array = np.asarray(x, np.float32 if isinstance(x, float) else None)
                 self.constants.append(numpy_helper.from_array(array, name))
-        self.parts.append(helper.make_node(op, names, [output], self.node.name, **attributes))
+        name = self.node.name if output == self.node.output[0] else output
+        self.parts.append(helper.make_node(op, names, [output], name, **attributes))
         return output
 
 
@@ -149,7 +150,18 @@ def _multi_head_attention(e: _Expansion) -> None:
     _attend(e, tensors, widths, e.attributes["num_heads"], biases)
 
 
+def _channel_split(e: _Expansion) -> None:
+    """Slices are views, which a kernel reads without a copy and in the layout that they have."""
+    x, stated = e.inputs(2)
+    _need(e.makers.get(x) and stated not in e.makers)
+    _need(len(e.dims(x)) == 4 and e.attributes.get("axis") in (1, -3) and all(e.node.output))
+    widths = [e.size(output, 1) for output in e.node.output]
+    for output, end, width in zip(e.node.output, np.cumsum(widths), widths, strict=True):
+        e("Slice", x, [end - width], [end], [1], output=output)
+
+
 _EXPANSIONS: Mapping[str, Callable[[_Expansion], None]] = {
+    "Split": _channel_split,
     "com.microsoft.Attention": _projected_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
     "com.microsoft.SkipLayerNormalization": _skip_normalization("LayerNormalization", 2),
@@ -167,7 +179,8 @@ def expand_fused_ops(model: onnx.ModelProto, folder: Path) -> None:
     types = inferred_types(without_declared_sizes(model), folder)
     values = {name: Value(name, type_proto) for name, type_proto in types.items()}
     makers = {name: op_of(node) for node in graph.node for name in node.output}
-    nodes = []
+    makers |= {value.name: "" for value in graph.input}
+    nodes, constants = [], []
     for node in graph.node:
         try:
             _need(op_of(node) in _EXPANSIONS and values[node.input[0]].dtype == np.float32)
@@ -177,5 +190,7 @@ def expand_fused_ops(model: onnx.ModelProto, folder: Path) -> None:
         else:
             mark(expansion.parts, node)
             nodes += expansion.parts
-            graph.initializer.extend(expansion.constants)
-    replace_all(graph.node, post_order(nodes, [output.name for output in graph.output]))
+            constants += expansion.constants
+    graph.initializer.extend(constants)
+    if any(map(is_part, nodes)):
+        replace_all(graph.node, post_order(nodes, [output.name for output in graph.output]))

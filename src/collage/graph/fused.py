@@ -40,7 +40,8 @@ def fused_again(model: onnx.ModelProto) -> onnx.ModelProto:
         whole = onnx.NodeProto.FromString(bytes.fromhex(serialized))
         made, given = {n: part for part in parts for n in part.output}, set(whole.output) - {""}
         is_closed = all(readers[name] <= {text} for name in made.keys() - given)
-        if len(parts) == int(count) and is_closed and given <= made.keys():
+        has_inputs = all(text in readers[name] for name in whole.input if name)
+        if len(parts) == int(count) and is_closed and has_inputs and given <= made.keys():
             whole.name = made[whole.output[0]].name
             nodes.append(whole)
         else:

@@ -32,7 +32,7 @@ from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import larger, peak, select, splat, total
 from collage.kernels.codegen.view import BoundView, View
 
-_TASK_ELEMENTS = 8192
+TASK_ELEMENTS = 8192
 _SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
 
 
@@ -55,16 +55,16 @@ class Chain:
             [1] * (self.rank - a.rank) + views[i].sizes if i in views else a.sizes(b, self.rank)
             for i, a in enumerate(self.operands)
         ]
-        shape = _broadcast_shape(b, sizes)
+        shape = broadcast_shape(b, sizes)
         for _, slot in self.taps:
-            own = _broadcast_shape(b, [sizes[i] for i in self.program.operands_of(slot)])
+            own = broadcast_shape(b, [sizes[i] for i in self.program.operands_of(slot)])
             b.require(*map(equal, own, shape))
         destination = self.destination.bind(b, shape)
         outer, width = self._rows(b, sizes, shape)
         rows = b.let(math.prod(outer, start=tirx.const(1, "int64")))
-        pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), _TASK_ELEMENTS))
-        rows_a_task = b.let(most(1, divide(_TASK_ELEMENTS, most(width, 1))))
-        longest = width if self.program.reductions else _TASK_ELEMENTS
+        pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), TASK_ELEMENTS))
+        rows_a_task = b.let(most(1, divide(TASK_ELEMENTS, most(width, 1))))
+        longest = width if self.program.reductions else TASK_ELEMENTS
         tasks = divide_up(rows, rows_a_task) * pieces
         b.launch(tasks, output=destination.shape, **{name: shape for name, _ in self.taps})
 
@@ -74,8 +74,8 @@ class Chain:
             for i, access in enumerate(self.operands)
         ]
         block, piece = b.split(b.task, [0, pieces])
-        start = b.let(piece * _TASK_ELEMENTS)
-        count = width if self.program.reductions else least(_TASK_ELEMENTS, width - start)
+        start = b.let(piece * TASK_ELEMENTS)
+        count = width if self.program.reductions else least(TASK_ELEMENTS, width - start)
         with b.loop(block * rows_a_task, least(rows, (block + 1) * rows_a_task)) as row:
             place = b.split(row, outer)
             sources = [t.at(dot(place, s)) for t, s in zip(tensors, strides, strict=True)]
@@ -158,7 +158,7 @@ class Chain:
         return reduced
 
 
-def _broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
+def broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
     return [_broadcast_size(b, sizes) for sizes in zip(*shapes, strict=True)]
 
 

@@ -11,6 +11,7 @@ from collage.kernels.codegen.builder import (
     Expr,
     Pointer,
     all_of,
+    blocked_strides,
     choose,
     divide,
     divide_up,
@@ -68,6 +69,10 @@ class _BoundPiece:
             if along.repeat > 1:
                 b.require(self.sizes[-1] < LONGEST_RESIZED)
 
+    def blocked_row(self, place: Sequence[Expr]) -> Pointer:
+        outer = [divide(i, along.repeat) for i, along in zip(place, self.slices, strict=False)]
+        return self.data.at(dot(outer, blocked_strides(self.b, self.strides)[:3]))
+
     def copy(self, place: Sequence[Expr], first: Expr, count: Expr, into: Pointer) -> None:
         b, last = self.b, self.slices[-1]
         outer = [divide(i, along.repeat) for i, along in zip(place, self.slices, strict=False)]
@@ -91,6 +96,18 @@ class BoundView:
         lengths = (piece.sizes[view.axis] for piece in self._pieces)
         self._bounds = [b.let(bound) for bound in accumulate(lengths, initial=0)]
         self.sizes[view.axis] = self._bounds[-1]
+
+    def blocked_row(self, place: Sequence[Expr]) -> tuple[Pointer, Expr]:
+        """Of images that are joined along their channels: a row, and the log of its repeats."""
+        b, (image, channel, y) = self._b, place
+        rows = [
+            (piece.blocked_row([image, channel - low, y]), piece.slices[3].repeat.bit_length() - 1)
+            for piece, low in zip(self._pieces, self._bounds, strict=False)
+        ]
+        row, shift = rows[0]
+        for (other, own), low in zip(rows[1:], self._bounds[1:], strict=False):
+            row, shift = b.either(channel >= low, other, row), choose(channel >= low, own, shift)
+        return row, b.let(shift)
 
     def copy(self, place: Sequence[Expr], first: Expr, count: Expr, into: Pointer) -> None:
         """Part of the row at `place`, which broadcasts: it may have more axes, and longer ones."""

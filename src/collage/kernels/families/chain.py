@@ -1,20 +1,35 @@
-"""Offers chains of element-wise nodes, softmax and normalisations, with the moves around them."""
+"""Offers chains of element-wise nodes, softmax and normalisations, with the moves around them.
+
+The knob `blocked` says to work in the host's blocked layout.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from collage import rules
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
+from collage.kernels.codegen.blocked_chain import BlockedChain
 from collage.kernels.codegen.chain import Chain
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.program import Program
-from collage.kernels.codegen.view import View
-from collage.kernels.family import Call, Family, Knobs, Operand, need, shape_of
+from collage.kernels.codegen.view import AxisSlice, Piece, View
+from collage.kernels.family import (
+    Call,
+    Family,
+    Knobs,
+    Operand,
+    need,
+    only_output,
+    shape_of,
+    supported,
+)
+from collage.kernels.matching.blocks import follows_convolution, has_whole_blocks
 from collage.kernels.matching.destination import destination_of, with_destinations
-from collage.kernels.matching.epilogue import accesses
+from collage.kernels.matching.epilogue import accesses, blocked_epilogue
 from collage.kernels.matching.translate import Translation, is_elementwise, is_row_wise
 from collage.kernels.matching.view import moves, view_of
+from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 
@@ -48,6 +63,42 @@ def _views(
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    return (_blocked_call if knobs.get("blocked") else _plain_call)(region, target)
+
+
+def _blocked_call(region: Region, target: Target) -> Call:
+    isa, result = target.instructions, only_output(region)
+    need(has_whole_blocks(result, isa), "it cannot be blocked")
+    moved = {node.name: node for node in region.nodes if moves(node)}
+    nodes, translation = [n for n in region.nodes if n.name not in moved], Translation()
+    translation.add(nodes)
+    translation.slot(result)
+    epilogue, operands, blocked = blocked_epilogue(translation, (), result, result, isa)
+    need(any(len(shapes[0]) == 4 for shapes in translation.shapes), "a constant decides its rank")
+    views, inputs = _views(operands, moved)
+    pieces = [piece for view in views if view for piece in view.pieces]
+    for view in filter(None, views):
+        need(view.axis == 1 or not view.pieces[1:], "it does not join channels")
+        need(all(_keeps_blocks(piece, inputs, isa) for piece in view.pieces), "it cuts blocks")
+    blocked = blocked.intersection(inputs) | {"output", *(piece.name for piece in pieces)}
+    kernel = BlockedChain(epilogue.program, epilogue.operands, views)
+    return Call(kernel, inputs, {"output": result}, blocked)
+
+
+def _keeps_blocks(piece: Piece, inputs: Mapping[str, Operand], isa: Isa) -> bool:
+    if len(piece.slices) != 4:
+        return False
+    tensor, (_, channels, rows, columns) = inputs[piece.name], piece.slices
+    assert isinstance(tensor, Value)
+    kept = range(shape_of(tensor)[1])[channels.start : channels.end]
+    whole = [AxisSlice(0), AxisSlice(1, channels.start, channels.end)]
+    whole += [AxisSlice(2, repeat=rows.repeat), AxisSlice(3, repeat=columns.repeat)]
+    is_aligned = len(kept) > 0 and kept.start % isa.lanes == kept.stop % isa.lanes == 0
+    is_plain = list(piece.slices) == whole and columns.repeat.bit_count() == 1
+    return is_plain and is_aligned and has_whole_blocks(tensor, isa)
+
+
+def _plain_call(region: Region, target: Target) -> Call:
     *tapped, last = region.outputs
     nodes, result, destination, stated = destination_of(
         last, region.nodes, target.instructions.lanes
@@ -80,8 +131,9 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    _call(region, {}, target)
-    return [{}]
+    _plain_call(region, target)
+    is_near = any(follows_convolution(region.graph, node) for node in region.nodes)
+    return [*supported([{"blocked": 1}] * is_near, lambda own: _call(region, own, target)), {}]
 
 
 def _with_residual_sums(rule: rules.Rule) -> rules.Rule:

@@ -4,10 +4,14 @@ The host pads the last block of channels. Kernels compute the spare channels lik
 weights of zero, and store zeros there so that they cannot spoil the next layer.
 """
 
-from collage.graph.graph import Value
+import numpy as np
+
+from collage.graph.graph import Graph, Node, Value
 from collage.kernels.family import shape_of
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
+
+_NEAR = 8  # nodes
 
 
 def blocked_channels(value: Value, isa: Isa) -> int:
@@ -18,3 +22,19 @@ def blocked_channels(value: Value, isa: Isa) -> int:
     channels, is_proven = shape[1], (value.dims or ())[1:2] == shape[1:2]
     can_pad = is_proven and channels > isa.block and channels % 4 == 0
     return round_up(channels, isa.block) if can_pad or channels % isa.block == 0 else 0
+
+
+def has_whole_blocks(value: Value, isa: Isa) -> bool:
+    """With no spare channels, and so many in every call."""
+    channels = blocked_channels(value, isa)
+    return bool(channels) and value.dtype == np.float32 and (value.dims or ())[1:2] == (channels,)
+
+
+def follows_convolution(graph: Graph, node: Node) -> bool:
+    """Closely enough that its input is likely in the blocked layout already."""
+    reached = {node.index}
+    for _ in range(_NEAR):
+        reached = {before for index in reached for before in graph.predecessors[index]}
+        if any(graph.nodes[index].op in ("Conv", "ConvTranspose") for index in reached):
+            return True
+    return False

@@ -1,0 +1,80 @@
+"""A chain between convolutions, in the host's blocked layout, which saves the reorders around it.
+
+A vector is one pixel of a block of channels. Views may cut and join whole blocks, and repeat
+pixels. They are read where they lie.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    blocked_strides,
+    choose,
+    divide,
+    divide_up,
+    dot,
+    equal,
+    least,
+    most,
+    strides_of,
+)
+from collage.kernels.codegen.chain import TASK_ELEMENTS, broadcast_shape
+from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.program import Program
+from collage.kernels.codegen.view import BoundView, View
+
+_NO_COLUMN = 62  # a shift that leaves nothing of a column's number
+
+
+@dataclass(frozen=True)
+class BlockedChain:
+    program: Program
+    operands: tuple[Access, ...]  # Vectors follow the channels.
+    views: tuple[View | None, ...]  # of each operand
+
+    def emit(self, b: Builder) -> None:
+        views = {i: BoundView(b, view) for i, view in enumerate(self.views) if view}
+        sizes = [
+            views[i].sizes if i in views else access.sizes(b, 4)
+            for i, access in enumerate(self.operands)
+        ]
+        batch, channels, height, width = shape = broadcast_shape(b, sizes)
+        for access, own in zip(self.operands, sizes, strict=True):
+            b.require(equal(own[1], channels if access.varies else 1))
+            if access.is_one_pixel:
+                b.require(equal(own[2] * own[3], 1))
+        grid = [batch, b.let(divide(channels, b.lanes)), height]
+        b.require(equal(grid[1] * b.lanes, channels))
+        rows = b.let(prod(grid))
+        rows_a_task = b.let(most(1, divide(TASK_ELEMENTS // b.lanes, most(width, 1))))
+        b.launch(divide_up(rows, rows_a_task), output=shape)
+
+        with b.loop(b.task * rows_a_task, least(rows, (b.task + 1) * rows_a_task)) as row:
+            image, block, y = b.split(row, grid)
+            starts, shifts = [], []
+            for i, (access, own) in enumerate(zip(self.operands, sizes, strict=True)):
+                pairs = zip((image, block * b.lanes, y), own, strict=False)
+                place = [b.let(choose(equal(size, 1), 0, at)) for at, size in pairs]
+                start, shift = (
+                    views[i].blocked_row(place) if i in views else (_row(b, access, own, place), 0)
+                )
+                starts.append(start)
+                shifts.append(b.let(choose(equal(own[3], 1), _NO_COLUMN, shift)))
+            output = b.tensor("output").at(row * width * b.lanes)
+            with b.loop(width) as x:
+
+                def read(i: int) -> Expr:
+                    step = b.lanes if self.operands[i].varies else 1
+                    return self.operands[i].read(b, starts[i] + (x >> shifts[i]) * step, 0, None)
+
+                (output + x * b.lanes).store(self.program.evaluate(b, read))
+
+
+def _row(b: Builder, access: Access, sizes: Sequence[Expr], place: Sequence[Expr]) -> Pointer:
+    strides = strides_of(b, sizes)
+    strides = blocked_strides(b, strides) if access.varies else strides
+    return b.tensor(access.name).at(dot(place, strides[:3]))

@@ -1,0 +1,34 @@
+"""The mean of each channel of an image in the host's blocked layout. There are no knobs.
+
+A task adds up one block of channels, a row at a time, which bounds the rounding error.
+"""
+
+from dataclasses import dataclass
+
+from collage.kernels.codegen.builder import Builder, divide, equal
+from collage.kernels.codegen.vector import converted, splat
+
+
+@dataclass(frozen=True)
+class GlobalMean:
+    channels: int
+    keeps_axes: bool
+
+    def emit(self, b: Builder) -> None:
+        batch, channels, height, width = b.shape("input", 4)
+        b.require(equal(channels, self.channels), height * width > 0)
+        shape = [batch, channels, *[1, 1] * self.keeps_axes]
+        b.launch(batch * (self.channels // b.lanes), output=shape)
+
+        total, pairs = b.variable(splat(b, 0.0)), b.let(divide(width, 2))
+        with b.loop(height) as y:
+            row = b.tensor("input").at((b.task * height + y) * width * b.lanes)
+            part = b.variable(splat(b, 0.0))
+            with b.loop(pairs) as pair:  # Pairs halve the chain of dependent additions.
+                left, right = ((row + (2 * pair + i) * b.lanes).load() for i in (0, 1))
+                part.set(part.get() + (left + right))
+            with b.loop(2 * pairs, width) as x:
+                part.set(part.get() + (row + x * b.lanes).load())
+            total.set(total.get() + part.get())
+        mean = total.get() / splat(b, converted(height * width, "float32"))
+        (b.tensor("output") + b.task * b.lanes).store(mean)
