@@ -23,6 +23,9 @@ _KERNEL_SHARES = (0.001, 0.005, 0.012)
 _ENGINE_SHARE = 0.1
 _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
 _RUNG_LEAD = 1.15
+# What measuring a kernel is expected to save of its layer's time: as the first of its precision,
+# and as another variant. A trial takes seconds, so its layers must promise a share of the whole.
+_FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.002
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
@@ -146,17 +149,28 @@ class MeasuredEstimator:
             for instances, cost in zip(pending, skipped, strict=True):
                 yield from priced_alike(instances, cost) if cost else ()
             pending = [each for each, cost in zip(pending, skipped, strict=True) if not cost]
+            if self._ratios and not self._is_worth_a_trial(pending):
+                yield from priced_alike(list(chain(*pending)), _TOO_SMALL)
+                return
             priced, pending = self._trials.next_kernels(pending, "Measuring kernels")
             yield from priced
         for instances in pending:
             yield from priced_alike(instances, OUT_OF_BUDGET)
+
+    def _is_worth_a_trial(self, pending: Iterable[Instances]) -> bool:
+        gains: dict[Work, float] = defaultdict(float)
+        for candidate in chain(*pending):
+            is_first = not self._rank(candidate) and candidate not in self._ratios
+            gain = (_FIRST_GAIN if is_first else _FURTHER_GAIN) * self._share([candidate])
+            gains[_work(candidate)] = max(gains[_work(candidate)], gain)
+        return sum(gains.values()) >= _WORTH_A_TRIAL
 
     def _play_off(self, kernels: Sequence[Instances]) -> Priced:
         """The least of many noisy prices is often a lucky one, so the close ones run again."""
         for _ in range(_PLAYOFFS):
             weighty = [each for each in kernels if self._share(each) >= _KERNEL_SHARES[1]]
             pending = finalists(weighty, self._trials.prices, self._trials.on_host)
-            while pending and self._trials.has_time():
+            while self._is_worth_a_trial(pending) and self._trials.has_time():
                 priced, pending = self._trials.next_kernels(
                     pending, "Measuring the best kernels again"
                 )
