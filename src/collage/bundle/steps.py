@@ -112,7 +112,9 @@ def write_host_step(
     cross_built = not fits_here(backend.target.isa)
     write_with_kernels(model, calls, library, path, optimize=not cross_built)
     needs = [path.name for path in library.needs]
-    return replace(step, library=library.path.name, needs=needs, cross_built=cross_built)
+    step = replace(step, library=library.path.name, needs=needs, cross_built=cross_built)
+    sizes = (size for name in step.inputs for size in (graph.values[name].dims or ())[1:])
+    return replace(step, open_sizes=not all(isinstance(size, int) for size in sizes))
 
 
 def _names(model: onnx.ModelProto) -> tuple[list[str], list[str]]:

@@ -41,6 +41,7 @@ class Step:
     custom_ops: list[str] = field(default_factory=list)  # the user's own libraries
     needs: list[str] = field(default_factory=list)  # other files, such as what `library` calls
     cross_built: bool = False  # on another kind of CPU, whose host could not optimise the file
+    open_sizes: bool = False  # Its inputs have some, besides the batch.
 
     @property
     def files(self) -> list[str]:

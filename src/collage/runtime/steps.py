@@ -100,6 +100,8 @@ def _host_call(folder: Path, step: Step, threads: int, *, alone: bool) -> _Call:
     library = folder / step.library if step.library else None
     optimize = library is None or step.cross_built
     options = ort.session_options(threads, optimize=optimize, library=library)
+    # A plan of its memory serves one shape, and is kept on top of what the first call took.
+    options.enable_mem_pattern = not step.open_sizes
     if not alone:  # Idle threads that spin would take the cores from the next step's engine.
         options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.open_session(folder / step.file, options, step.custom_ops)
