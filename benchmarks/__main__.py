@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.budgets import measure_budgets
 from benchmarks.measure import measure
-from benchmarks.menagerie import NAMES, build, corpus
+from benchmarks.menagerie import NAMES, SHIPPED, build, corpus
 from benchmarks.report import BUDGETS, SETTINGS, write_report
 from collage.plan.machine import this_isa
 
@@ -15,7 +15,7 @@ RESULTS = Path("build/benchmark", this_isa().name)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(NAMES))
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(NAMES + SHIPPED))
     parser.add_argument("--setting", choices=[*SETTINGS, BUDGETS], action="append")
     parser.add_argument("--report-only", action="store_true", help="use the results so far")
     parser.add_argument("--no-baselines", action="store_true", help="skip Greedy and No kernels")
@@ -24,7 +24,8 @@ def main() -> None:
     keys = [] if arguments.report_only else arguments.setting or [*SETTINGS, BUDGETS]
     for key in (key for key in keys if key in SETTINGS):
         setting = SETTINGS[key]
-        for name in arguments.names or setting.models:
+        group = SHIPPED if key == "shipped" else NAMES
+        for name in (n for n in arguments.names or setting.models if n in group):
             print(f"{name}: {setting.title}", flush=True)
             baselines = key == "main" and not arguments.no_baselines
             row = measure(

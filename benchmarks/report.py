@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.budget_tables import budget_tables
 from benchmarks.measure import BACKENDS, COLLAGE, GREEDY, HOST, NO_KERNELS
-from benchmarks.menagerie import NAMES, corpus
+from benchmarks.menagerie import NAMES, SHIPPED, corpus
 from benchmarks.peers import PEERS
 from benchmarks.sections import table, with_section
 from collage.plan.target import Target
@@ -30,6 +30,7 @@ class Setting:
 BUDGETS = "budgets"  # a setting of another kind
 SETTINGS = {
     "main": Setting("2 threads, batch 1", 2, 1, NAMES),
+    "shipped": Setting("2 threads", 2, 1, SHIPPED),
     "one-thread": Setting("1 thread, batch 1", 1, 1, ("resnet18", "minilm")),
     "batch-8": Setting("2 threads, batch 8", 2, 8, ("resnet18", "minilm")),
 }
@@ -42,25 +43,29 @@ def write_report(results: Path, docs: Path) -> None:
     )
     lowered, page = _rows(results, BUDGETS, corpus.NAMES), docs / "results.md"
     sections = {
-        target.isa: _exact_parts(results, target.isa, docs),
+        target.isa: _exact_parts(results, "main", "one-thread", "batch-8") + _cold_parts(results),
+        f"{target.isa} on models as they ship": _exact_parts(results, "shipped"),
         f"{target.isa} under budgets": list(budget_tables(lowered)) if lowered else [],
     }
     for title, parts in sections.items():
         if parts:
             text = "\n\n".join([f"{target.cpu}; {engines}.", *parts])
             page.write_text(with_section(page.read_text(), title, text))
+    if len(rows := _rows(results, "main", NAMES)) == len(NAMES):
+        _draw(rows, target.isa, docs / "speedup.svg")
 
 
-def _exact_parts(results: Path, isa: str, docs: Path) -> list[str]:
+def _exact_parts(results: Path, *keys: str) -> list[str]:
+    """The first setting gets all tables, and the others that of the speeds."""
     parts = []
-    for key, setting in SETTINGS.items():
-        rows = _rows(results, key, NAMES)
-        if rows:
+    for key in keys:
+        setting = SETTINGS[key]
+        if rows := _rows(results, key, (*NAMES, *SHIPPED)):
             raced = {column for row in rows.values() for column in row["cells"]}
             columns = [c for c in (*PEERS, GREEDY, NO_KERNELS, COLLAGE) if c in raced]
             parts += [f"### {setting.title}", _speed_table(rows, columns)]
-        if rows and key == "main":
-            missing = ", ".join(name for name in NAMES if name not in rows)
+        if rows and key == keys[0]:
+            missing = ", ".join(name for name in setting.models if name not in rows)
             parts += [
                 f"Geometric mean of the {len(rows)} speed-ups: **{_mean(rows):.2f}x**."
                 + f" Not run, so the mean does not compare with another CPU's: {missing}."
@@ -72,11 +77,12 @@ def _exact_parts(results: Path, isa: str, docs: Path) -> list[str]:
                 "#### Searching and loading",
                 _cost_table(rows),
             ]
-            if not missing:
-                _draw(rows, isa, docs / "speedup.svg")
-    if cold := sorted(results.glob("cold-*/runs.json")):
-        parts += ["### Five cold runs", _cold_table(cold)]
     return parts
+
+
+def _cold_parts(results: Path) -> list[str]:
+    cold = sorted(results.glob("cold-*/runs.json"))
+    return ["### Five cold runs", _cold_table(cold)] if cold else []
 
 
 def _rows(results: Path, key: str, names: Sequence[str]) -> Rows:
