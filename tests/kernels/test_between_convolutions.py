@@ -47,12 +47,12 @@ def averaged(net, x):
 @pytest.mark.parametrize(
     ("layer", "blocked"),
     [
-        (gated, {"chain", "pool"}),
-        (joined, {"chain"}),
-        (masked, {"chain"}),
-        (averaged, {"pool"}),
-        (tripled, set()),
-        (lambda net, x: joined(net, x, start=3), set()),
+        (gated, "add reducemean"),
+        (joined, "concat"),
+        (masked, "mul"),
+        (averaged, "reducemean"),
+        (tripled, ""),
+        (lambda net, x: joined(net, x, start=3), ""),
     ],
 )
 def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
@@ -63,12 +63,13 @@ def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
     result.save(tmp_path / "bundle")
     regions = [region for region in result.plan.regions if region.backend == "tvm"]
     assert regions
-    assert {r.label for r in regions if r.variant or r.label == "pool"} == blocked
+    ends = {region.nodes[-1].rstrip("0123456789") for region in regions if region.variant}
+    assert ends == set(blocked.split())
     if layer in (gated, joined):  # One reorder on the way in, and one on the way out.
         ops = [node.op_type for node in onnx.load(tmp_path / "bundle/model.onnx").graph.node]
         assert ops.count("ReorderInput") + ops.count("ReorderOutput") <= 2 + 2 * (layer is gated)
     session = collage.load(tmp_path / "bundle", strict=True)
-    odd = [] if blocked == {"chain"} or not blocked else [(2, 1, 1), (1, 3, 2501)]
+    odd = [(2, 1, 1), (1, 3, 2501)] * ("reducemean" in blocked)
     for batch, *pixels in [(1, 6, 8), (3, 2, 2), (2, 70, 54), *odd]:
         feeds = {"x": noise(batch, 2 * BLOCK, *pixels)}
         (actual,), (expected,) = session.run(None, feeds), on_host(model, feeds)

@@ -77,9 +77,10 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
         else:
             ceiling = _BACK_OFF * point.damage
         correction = min(max(used / point.damage, correction / 100), correction * 100)
-    if best:
-        correction = max(_used(scores[0]) / best.damage, correction / 100)
-    frontier = _frontier(search, shares, scores[0], correction / _AIM, best)
+    need = correction / _AIM
+    if best:  # It has passed, so it needs no more than the budget.
+        need = min(max(_used(scores[0]) / _AIM, need * best.damage / 100), 1) / best.damage
+    frontier = _frontier(search, shares, scores[0], need, best)
     counts = len(terms.split.calibration), len(terms.split.held_out)
     placement = search.choose(best.cover) if best else None
     return Lowering(terms, placement, Accuracy(tuple(scores), *counts, frontier), shares)

@@ -1,9 +1,12 @@
 """Offers chains of element-wise nodes, softmax and normalisations, with the moves around them.
 
-The knob `blocked` says to work in the host's blocked layout.
+The knob `blocked` says to work in the host's blocked layout. A mean over an image's pixels is
+offered in that alone, as the host would leave it for that.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from collage import rules
 from collage.graph.graph import Node, Value
@@ -12,6 +15,7 @@ from collage.kernels.codegen.blocked_chain import BlockedChain
 from collage.kernels.codegen.chain import Chain
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.mean import GlobalMean
 from collage.kernels.codegen.program import Program
 from collage.kernels.codegen.view import AxisSlice, Piece, View
 from collage.kernels.family import (
@@ -63,7 +67,25 @@ def _views(
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if _is_mean_of_pixels(region.nodes[0]):
+        return _mean_call(region, target)
     return (_blocked_call if knobs.get("blocked") else _plain_call)(region, target)
+
+
+def _is_mean_of_pixels(node: Node) -> bool:
+    if node.op != "ReduceMean" or len(node.reads[0].dims or ()) != 4:
+        return False
+    stated = node.input(1)
+    axes = stated.array() if stated and stated.is_constant else node.attributes.get("axes", ())
+    return sorted(axis % 4 for axis in np.ravel(axes)) == [2, 3]
+
+
+def _mean_call(region: Region, target: Target) -> Call:
+    node, data = region.nodes[0], region.nodes[0].reads[0]
+    need(len(region) == 1 and has_whole_blocks(data, target.instructions), "it cannot be blocked")
+    need(follows_convolution(region.graph, node), "its input is not in blocks")
+    kernel = GlobalMean(shape_of(data)[1], bool(node.attributes.get("keepdims", 1)))
+    return Call(kernel, {"input": data}, {"output": only_output(region)}, frozenset({"input"}))
 
 
 def _blocked_call(region: Region, target: Target) -> Call:
@@ -131,6 +153,9 @@ def _plain_call(region: Region, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
+    if _is_mean_of_pixels(region.nodes[0]):
+        _mean_call(region, target)
+        return [{"blocked": 1}]
     _plain_call(region, target)
     is_near = any(follows_convolution(region.graph, node) for node in region.nodes)
     return [*supported([{"blocked": 1}] * is_near, lambda own: _call(region, own, target)), {}]
@@ -156,5 +181,8 @@ def _with_residual_sums(rule: rules.Rule) -> rules.Rule:
     return rules.Rule(offers)
 
 
-_RULE = with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves)))
+_RULE = rules.union(
+    with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves))),
+    rules.pattern(rules.op("ReduceMean", where=_is_mean_of_pixels)),
+)
 FAMILY = Family("chain", _RULE, _variants, _call)

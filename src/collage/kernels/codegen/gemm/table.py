@@ -168,9 +168,9 @@ _INT16 = [
     MicroKernel("int16", unit, isas, ("uint8", "int8"), "int16x2", "int16x2")
     for unit, isas in (
         (VectorUnit(_pairs), ("avxvnni", "avx512vnni", "amx")),  # LLVM fuses the sum in: vpdpwssd.
-        (VectorUnit(_pairs, temporaries=1), ("avx2", "avx512")),
+        (VectorUnit(_pairs, temporaries=2), ("avx2", "avx512")),
         (VectorUnit(plain_dot), ("neondot",)),
-        (VectorUnit(plain_dot, temporaries=1), ()),
+        (VectorUnit(plain_dot, temporaries=2), ()),
     )
 ]
 _UINT8 = [
@@ -231,10 +231,9 @@ _RUNGS = [
         replace(_TILES, unit=MatrixUnit("tdpbssd", ((0, 0), (0, 1), (1, 0)))),
         *(_TWO_BYTES, 4, 250),
     ),
-    *(
-        _scaled("int16", row, _SHORTS, speed, 1e3)
-        for row, speed in zip(_INT16, (2, 1.6), strict=False)
-    ),
+    _scaled("int16", _INT16[0], _SHORTS, 2, 1e3),
+    # One spare register is enough. The exact row keeps two, as released plans name its tile.
+    _scaled("int16", replace(_INT16[1], unit=VectorUnit(_pairs, temporaries=1)), _SHORTS, 1.6, 1e3),
     replace(
         _SPLIT_BFLOAT16,
         name="rounded_bfloat16",
