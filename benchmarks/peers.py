@@ -26,7 +26,8 @@ def onnxruntime_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run
     options = ort.session_options(threads)
     if shapes := _fixed_shapes(samples):
         for value in onnx.load(model, load_external_data=False).graph.input:
-            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+            dims = value.type.tensor_type.shape.dim  # none, where the rank is not declared
+            for dim, size in zip(dims, shapes[value.name], strict=False):
                 if dim.dim_param:
                     options.add_free_dimension_override_by_name(dim.dim_param, size)
     session = ort.open_session(model, options)

@@ -216,7 +216,10 @@ class _Contest:
             self._runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
 
     def _first_leg(self, *, decides: bool) -> Times:
-        seconds = min(LEG_SECONDS if decides else 1.0, self._runner.seconds_left / 3)
+        # A lowered plan races alone only if it promises a clear gain, which a few rounds show.
+        is_clear = all(self._built[name].budgeted for name in self._standing)
+        wanted = 1.0 if not decides else LEG_SECONDS / 3 if is_clear else LEG_SECONDS
+        seconds = min(wanted, self._runner.seconds_left / 3)
         return self._racing.run(seconds, decides=decides)
 
     def _enter_faster_engine(self, times: Times) -> bool:

@@ -6,7 +6,6 @@ the score corrects the next proposal: back along the frontier if it misses, and 
 
 import math
 import shutil
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -33,7 +32,6 @@ _FIRST_GUESS = 1.3  # A score's bound over the predicted damage, before any is m
 _BACK_OFF = 0.7  # at least, after a miss
 _WORTH_A_TRY = 0.975  # of the time of the best cover that has passed
 _MOST_TRIES, _MOST_AFTER_A_PASS = 6, 3
-_POLISH_SECONDS = 12.0  # of scoring, after which a cover that has passed is good enough
 _TRY_SECONDS = 60.0  # are kept for the race and the build
 
 
@@ -62,10 +60,9 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
     shares = {c: share for c, share in found.items() if not isinstance(share, Invalid)}
     scorer, best, scores = _Scorer(workload, terms), None, list(terms.budget.rules)
     correction, ceiling, tries = _FIRST_GUESS, math.inf, 0
-    enough = time.monotonic() + _POLISH_SECONDS
     while tries < (_MOST_AFTER_A_PASS if best else _MOST_TRIES):
         point = cheapest_within(search, shares, min(_AIM / correction, ceiling))
-        is_late = workload.runner.seconds_left < _TRY_SECONDS or time.monotonic() > enough
+        is_late = workload.runner.seconds_left < _TRY_SECONDS
         if not point.damage or (best and (is_late or point.cost > _WORTH_A_TRY * best.cost)):
             break
         if not search.all_right(point.cover):
