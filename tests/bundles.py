@@ -1,6 +1,7 @@
 """A small convolutional model, and its bundles. Each is built once, and copied for each use."""
 
 from functools import cache
+from unittest.mock import Mock
 
 import collage
 from tests.nets import Net, noise
@@ -33,3 +34,9 @@ def built(kind):
 def saved(kind, folder):
     built(kind).save(folder / kind)
     return folder / kind
+
+
+def with_failing_steps(session):
+    """Its calls then go to the bundle's model for plain ONNX Runtime."""
+    session._run = Mock(side_effect=RuntimeError("A step fails."))
+    return session

@@ -16,6 +16,7 @@ class Net:
 
     def __init__(self, opset=20):
         self.opset, self.nodes, self.inputs, self.constants, self.feeds = opset, [], [], [], {}
+        self.skipped = 0  # nodes that have moved into a body, and keep their names
 
     def input(self, name, sample, dims=None):
         """`dims` may hold names or None for open sizes; by default the sample's shape is fixed."""
@@ -31,7 +32,7 @@ class Net:
 
         def add(*inputs, out=None, **attributes):
             names = [self._named(value) for value in inputs]
-            out = out or f"{op.lower()}{len(self.nodes)}"
+            out = out or f"{op.lower()}{len(self.nodes) + self.skipped}"
             outputs = [out] if isinstance(out, str) else out
             self.nodes.append(helper.make_node(op, names, outputs, **attributes))
             return out

@@ -82,6 +82,12 @@ class Layers:
         scores = net.Mul(net.MatMul(q, keys), self.draw.choice([0.125, 0.5, 1.0]))
         return net.MatMul(net.Softmax(scores), q)
 
+    def recurrent(self):
+        """The last axis holds the features, and the first counts the steps."""
+        net, features = self.net, self.shape[-1]
+        weights = self.weights(1, 20, features), self.weights(1, 20, 5), self.weights(1, 40)
+        return net.LSTM(net.Reshape(self.x, np.int64([0, -1, features])), *weights, hidden_size=5)
+
     def pool(self):
         draw = self.draw
         if draw.random() < 0.2:
@@ -158,7 +164,7 @@ KINDS = [Layers.convolution, Layers.activation, Layers.join, Layers.broadcast] *
 KINDS += [Layers.pool, Layers.normalization, Layers.product, Layers.along_an_axis, Layers.move]
 # Rounding comes first: behind another layer, it would turn that one's noise into whole steps.
 EVERY_FAMILY = [Layers.quantized, partial(Layers.convolution, group=1), Layers.depthwise]
-EVERY_FAMILY += [Layers.attention, Layers.product]
+EVERY_FAMILY += [Layers.attention, Layers.product, Layers.recurrent]
 
 
 def random_graph(seed, layers=12, accepts=lambda model, feeds: True, most_axes=3, kinds=None):

@@ -2,9 +2,11 @@
 
 So a test of answers alone cannot fail. Here each fault that Collage survives fails the test, unless
 it is expected: by `@pytest.mark.expects_fault(pattern)`, or inside `with expecting(pattern)`.
-A fallback at run time is a warning, which pyproject.toml makes an error outside `pytest.warns`.
+So does a kernel's plain path. A whole call's fallback is a warning, which
+pyproject.toml makes an error outside `pytest.warns`.
 """
 
+import logging
 import re
 from contextlib import contextmanager
 from functools import wraps
@@ -64,6 +66,9 @@ def watch(patch):
             patch.setattr(owner, name, method)
 
         return install
+
+    logger = logging.getLogger("collage")
+    patch.setattr(logger, "info", lambda text, *values: report("a call", text % values))
 
     @instead_of(Runner, "compile")
     def _(original, *given, **named):

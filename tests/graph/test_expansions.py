@@ -41,6 +41,25 @@ def multi_head(net, x, bias, mask):
     return net.MultiHeadAttention(*tensors, bias, mask, num_heads=HEADS, domain="com.microsoft")
 
 
+def standard(net, x, mask, heads=False, additive=False, **attributes):
+    """Its mask hides all keys from some queries."""
+    tensors = [net.MatMul(x, noise(WIDTH, WIDTH, seed=seed) / 6) for seed in range(3)]
+    if heads:
+        tensors = [
+            net.Transpose(net.Reshape(t, [0, 0, HEADS, 8]), perm=[0, 2, 1, 3]) for t in tensors
+        ]
+    else:
+        attributes |= {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+    if mask:
+        pairs = net.Mul(net.Unsqueeze(mask, [1, 2]), net.Unsqueeze(mask, [1, 3]))
+        mask = net.Log(net.Cast(pairs, to=1)) if additive else net.Cast(pairs, to=9)
+    return net.Attention(*tensors, mask, **attributes)
+
+
+def spectra(net, x, *frame, **attributes):
+    return net.STFT(net.Reshape(net.Mul(x, 0.1), [0, -1, 1]), 5, *frame, **attributes)
+
+
 def skip(op, parameters, outputs):
     def layer(net, x, mask):
         factors = (noise(WIDTH, seed=seed) for seed in range(parameters))
@@ -60,6 +79,13 @@ LAYERS = {
     ),
     "multi-head": lambda net, x, mask: multi_head(net, x, noise(3 * WIDTH), mask),
     "bare multi-head": lambda net, x, mask: multi_head(net, x, "", ""),
+    "standard": standard,
+    "standard with heads": lambda net, x, mask: standard(net, x, mask, heads=True, scale=0.3),
+    "standard causal": lambda net, x, mask: standard(net, x, "", is_causal=1),
+    "standard causal and masked": lambda net, x, mask: standard(net, x, mask, True, is_causal=1),
+    "standard with a bias": lambda net, x, mask: standard(net, x, mask, additive=True),
+    "spectra": lambda net, x, mask: spectra(net, x, noise(20)),
+    "whole spectra": lambda net, x, mask: spectra(net, x, "", 16, onesided=0),
     "skip": skip("SkipLayerNormalization", 1, ["y"]),
     "skip with sum": skip("SkipLayerNormalization", 3, ["y", "", "", "sum"]),
     "skip RMS": skip("SkipSimplifiedLayerNormalization", 2, ["y", "", "", "sum"]),
@@ -67,12 +93,19 @@ LAYERS = {
 
 
 def expanded(model, folder):
-    graph = prepare(open_model(model, folder, expand=True), [sample(2, 9)], threads=1, freeze=False)
+    graph = prepare(
+        open_model(model, folder), [sample(2, 9)], threads=1, freeze=False, rewrite=True
+    )
     return whole_model(graph)
 
 
 def fused_ops(model):
-    return [node.op_type for node in model.graph.node if node.domain == "com.microsoft"]
+    nodes = model.graph.node
+    return [
+        n.op_type
+        for n in nodes
+        if n.domain == "com.microsoft" or n.op_type in ("Attention", "STFT")
+    ]
 
 
 def assert_alike(run, model):
@@ -83,10 +116,12 @@ def assert_alike(run, model):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_parts_compute_what_the_whole_does(name, tmp_path):
-    model = model_with(LAYERS[name], opset=17 if name == "lengths" else 11)
+    is_recent = name == "lengths" or "standard" in name or "spectra" in name
+    model = model_with(LAYERS[name], opset=23 if is_recent else 11)
     parts = expanded(model, tmp_path)
     assert not fused_ops(parts)
     assert fused_ops(fused_again(parts)) == fused_ops(model)
+    assert_alike(literal_session(parts, tmp_path).run, model)
     watched = with_outputs(parts, [name for node in parts.graph.node for name in node.output])
     assert not fused_ops(fused_again(watched)) or name == "skip RMS"
     for node in parts.graph.node:
@@ -115,6 +150,7 @@ def test_a_split_of_channels_becomes_slices(opset, sizes, tmp_path):
 
     parts = expanded(model := model_with(layer, opset), tmp_path)
     assert [node.op_type for node in parts.graph.node].count("Slice") == 2
+    assert [node.op_type for node in fused_again(parts).graph.node].count("Split") == 1
     assert_alike(literal_session(parts, tmp_path).run, model)
 
 
@@ -139,6 +175,6 @@ def test_a_pin_and_its_plan_still_name_the_fused_op(tmp_path):
     model = model_with(block)
     plan = collage.partition(model, inputs=sample(2, 9), pin={"normal": "ort"}, **KERNELS)
     plan.save(tmp_path / "plan.json")
-    assert "expanded" not in json.loads((tmp_path / "plan.json").read_text())
+    assert "rewritten" not in json.loads((tmp_path / "plan.json").read_text())
     collage.build(model, tmp_path / "plan.json").save(tmp_path / "bundle")
     assert "SkipLayerNormalization" in fused_ops(onnx.load(tmp_path / "bundle/model.onnx"))

@@ -94,3 +94,38 @@ def test_a_scale_that_has_grown_into_a_vector_is_declined():
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
         with pytest.raises(Exception, match="declined"):
             run(net.feeds | {"gain": noise(16)})
+
+
+def split_before_heads(net, x):
+    parts = net.Split(x, [24, 24, 24], axis=2, out=["q", "k", "v"])
+    return [net.Transpose(net.Reshape(p, [0, 0, -1, 8]), perm=[0, 2, 1, 3]) for p in parts]
+
+
+def sliced_before_heads(net, x):
+    parts = (net.Slice(x, [start], [end], [-1]) for start, end in ((24, 48), (-24, 99), (0, 24)))
+    return [net.Transpose(net.Reshape(p, [0, 0, 3, 8]), perm=[0, 2, 1, 3]) for p in parts]
+
+
+def gathered_from_heads(net, x):
+    heads = net.Transpose(net.Reshape(x, [0, -1, 3, 2, 12]), perm=[2, 0, 3, 1, 4])
+    return [net.Gather(heads, position) for position in (0, 1, -1)]
+
+
+def split_from_heads(net, x):
+    heads = net.Transpose(net.Reshape(x, [0, 0, 3, 2, 12]), perm=[2, 0, 3, 1, 4])
+    return [net.Squeeze(p, [0]) for p in net.Split(heads, num_outputs=3, out=["q", "k", "v"])]
+
+
+@pytest.mark.parametrize(
+    "parts", [split_before_heads, sliced_before_heads, gathered_from_heads, split_from_heads]
+)
+def test_it_reads_queries_keys_and_values_from_one_tensor(parts):
+    net = Net()
+    q, k, v = parts(net, *declare(net, {"x": noise(2, 9, 72)}))
+    scores = net.MatMul(net.Mul(q, 0.3), net.Transpose(k, perm=[0, 1, 3, 2]))
+    model = net.model(net.MatMul(net.Softmax(scores), v))
+    inputs = [{"x": noise(*shape, 72)} for shape in [(2, 9), (1, 1), (3, 70)]]
+    with kernel(model, net.feeds, "attention") as run:
+        assert_agrees(run, [(feeds, reference(model, feeds)) for feeds in inputs], TOLERANCE)
+        with pytest.raises(Exception, match="declined"):
+            run({"x": noise(2, 9, 144)})

@@ -37,13 +37,14 @@ def example(label):
             net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x
         ),
         "depthwise": lambda: net.Conv(x, noise(21, 1, 5), group=21),
+        "recurrent": lambda: net.LSTM(x, noise(1, 36, 50) / 7, noise(1, 36, 9) / 3, hidden_size=9),
         "chain": lambda: net.Softmax(net.Sin(net.Transpose(x, perm=[0, 2, 1]))),
     }[label]()
     return net.model(y), net.feeds
 
 
 LABELS = pytest.mark.parametrize(
-    "label", ["conv", "product", "attention", "depthwise", "quantized", "chain"]
+    "label", ["conv", "product", "attention", "depthwise", "quantized", "recurrent", "chain"]
 )
 
 

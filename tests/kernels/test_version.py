@@ -10,7 +10,7 @@ from collage.cost.runner import open_runner
 from collage.kernels import version
 from collage.plan.target import BackendSpec, Target
 
-MULTIPLYING = {"attention", "conv", "product", "quantized"}
+MULTIPLYING = {"attention", "conv", "product", "quantized", "recurrent"}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import collage
 from collage.confirm.accuracy import worst_error
 from tests.nets import Net, noise, on_host
 from tests.pipeline.backends import BACKENDS, GREEDY
+from tests.strict import expecting
 
 X = noise(3, 8)
 
@@ -184,7 +185,6 @@ DECLINED = {
     (decoder_with_a_cache, "mnn"): "empty tensor",
     (odd_windows_and_infinities, "mnn"): "huge values or NaN",
     (odd_windows_and_infinities, "openvino"): "huge values or NaN",
-    (odd_windows_and_infinities, "tvm"): "kernel declined",
 }
 
 
@@ -207,7 +207,10 @@ def run_bundle(case, folder, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_greedy_is_right(case, backend, tmp_path):
     reason = DECLINED.get((case, backend))
-    with pytest.warns(RuntimeWarning, match=reason) if reason else nullcontext():
+    caught = pytest.warns(RuntimeWarning, match=reason) if reason else nullcontext()
+    with (
+        expecting("declined") if (case, backend) == (odd_windows_and_infinities, "tvm") else caught
+    ):
         assert backend in run_bundle(case, tmp_path, backends=[backend], **GREEDY)
 
 

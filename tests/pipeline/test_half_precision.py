@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
@@ -17,7 +18,7 @@ def classifier(net, x):
     return net.Softmax(net.MatMul(net.LayerNormalization(pooled, half(16)), half(16, 64)))
 
 
-def test_a_whole_fp16_model_keeps_its_types_and_values(tmp_path):
+def test_a_whole_fp16_model_keeps_its_types_and_runs_on_kernels(tmp_path):
     net = Net()
     model = net.model(classifier(net, net.input("x", half(1, 16, 8, 8), ["batch", 16, 8, 8])))
     sample = {"x": noise(1, 16, 8, 8)}  # converted, as only last digits are lost
@@ -26,7 +27,18 @@ def test_a_whole_fp16_model_keeps_its_types_and_values(tmp_path):
     feeds = {"x": half(3, 16, 8, 8)}
     [found] = collage.load(tmp_path).run(None, feeds)
     assert found.dtype == np.float16
-    np.testing.assert_array_equal(found, *on_host(model, feeds))
+    assert {"conv", "product", "chain"} <= {region.label for region in result.plan.regions}
+    np.testing.assert_array_max_ulp(found, *on_host(model, feeds), maxulp=1)
+    source = onnx.load(tmp_path / "source.onnx")
+    assert [node.op_type for node in source.graph.node] == [n.op_type for n in model.graph.node]
+
+
+def test_the_host_alone_gets_the_model_as_it_came(tmp_path):
+    net = Net()
+    model = net.model(classifier(net, net.input("x", half(1, 16, 8, 8))))
+    collage.optimize(model, inputs=net.feeds, backends="ort", threads=1, budget=1).save(tmp_path)
+    assert "Cast" not in {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    np.testing.assert_equal(collage.load(tmp_path).run(None, net.feeds), on_host(model, net.feeds))
 
 
 @pytest.mark.parametrize("backend", ["tvm", "openvino"])

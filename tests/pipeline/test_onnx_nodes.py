@@ -31,6 +31,7 @@ REACHING = {
     "conv": "test_conv_with_strides_and_asymmetric_padding",
     "depthwise": "test_causal_conv_with_state_basic_expanded",
     "quantized": "test_qlinearmatmul_2D_uint8_float32",
+    "recurrent": "test_lstm_with_initial_bias",
     "chain": "test_sigmoid",
 }
 

@@ -51,7 +51,7 @@ def test_a_wrong_kernel_fails_the_check(backend, label, tmp_path):
 
 @pytest.mark.parametrize("fault", ["does not compile", "declines"])
 def test_a_kernel_that_leaves_its_work_to_the_host_fails_the_check(fault, tmp_path):
-    """A declined call is met in the check on untuned shapes, or else as a fallback's warning."""
-    caught = pytest.raises((Fault, RuntimeWarning), match=fault.replace("declines", "declined"))
+    """A declined call is met in the check on untuned shapes, or else when it is run."""
+    caught = pytest.raises(Fault, match=fault.replace("declines", "declined"))
     with planted("tvm", "product", fault), caught:
         check(*with_every_family(), "tvm", tmp_path)

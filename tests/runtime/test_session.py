@@ -12,7 +12,7 @@ from collage import InputError
 from collage.confirm.accuracy import worst_error
 from collage.runtime import ort
 from collage.runtime.session import Session
-from tests.bundles import IMAGE, PINS, built, convolutions, saved
+from tests.bundles import IMAGE, PINS, built, convolutions, saved, with_failing_steps
 from tests.nets import Net, noise, on_host
 
 FEEDS = {"image": IMAGE}
@@ -77,11 +77,11 @@ def test_wrong_feeds_raise_and_the_session_goes_on(kind, tmp_path):
         assert is_right(session.run(["second relu", "head"], {"image": image})[::-1])
 
 
-def test_a_declined_call_runs_on_the_host(tmp_path):
+def test_a_call_that_an_engine_declines_runs_on_the_host(tmp_path):
     feeds = {"image": IMAGE.copy()}
     feeds["image"][0, 0, 5, 5] = np.inf
-    with pytest.warns(RuntimeWarning, match="ran on plain ONNX Runtime.*declined"):
-        outputs = collage.load(saved("kernel", tmp_path)).run(None, feeds)
+    with pytest.warns(RuntimeWarning, match="ran on plain ONNX Runtime.*OpenVINO declines"):
+        outputs = collage.load(saved("mixed", tmp_path)).run(None, feeds)
     np.testing.assert_equal(outputs, on_host(convolutions(), feeds))
 
 
@@ -134,7 +134,7 @@ def test_a_changed_source_is_never_run(tmp_path):
     file.write_bytes(file.read_bytes()[::-1])
     session = collage.load(file.parent)
     with pytest.raises(InputError, match=r"source\.onnx\.data is cut short or changed"):
-        session.run(None, {"image": np.full_like(IMAGE, np.inf)})
+        with_failing_steps(session).run(None, FEEDS)
 
 
 def places(value):

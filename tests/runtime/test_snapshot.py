@@ -12,24 +12,24 @@ import numpy as np
 import pytest
 
 import collage
-from tests.bundles import IMAGE, built, convolutions, saved
+from tests.bundles import IMAGE, built, convolutions, saved, with_failing_steps
 from tests.nets import on_host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs kernels and /proc.")
 
-DECLINED = {"image": np.where(IMAGE > 3, np.float32(np.inf), IMAGE)}
-
 
 def assert_falls_back(session):
+    feeds = {"image": IMAGE}
     with pytest.warns(RuntimeWarning, match="This call ran on plain ONNX Runtime"):
-        np.testing.assert_equal(session.run(None, DECLINED), on_host(convolutions(), DECLINED))
+        found = with_failing_steps(session).run(None, feeds)
+    np.testing.assert_equal(found, on_host(convolutions(), feeds))
 
 
 # In a process of its own, since a failure is a crash.
 OVERWRITTEN = """
 import pathlib, sys, warnings
 import collage, numpy
-from tests.bundles import IMAGE, convolutions
+from tests.bundles import IMAGE, convolutions, with_failing_steps
 from tests.nets import on_host
 
 declined = {"image": numpy.where(IMAGE > 3, numpy.float32("inf"), IMAGE)}
@@ -43,10 +43,11 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
             path.write_bytes(change(data))
         numpy.testing.assert_equal(session.run(None, {"image": IMAGE}), expected)
     assert session.get_modelmeta().graph_name == "net"
-    if folder.name != "dnnl":  # It does not decline this input.
-        with warnings.catch_warnings(action="ignore"):
-            found = session.run(None, declined)
-        numpy.testing.assert_equal(found, on_host(convolutions(), declined))
+    with warnings.catch_warnings(action="ignore"):
+        found = session.run(None, declined)
+        if folder.name != "host":
+            found = with_failing_steps(session).run(None, declined)
+    numpy.testing.assert_equal(found, on_host(convolutions(), declined))
 """
 
 
@@ -123,4 +124,4 @@ def test_without_room_for_copies_a_bundle_is_served_in_place(tmp_path, monkeypat
     assert_falls_back(first)
     (bundle / "source.onnx.data").unlink()
     with pytest.raises(collage.InputError, match=r"source\.onnx\.data is missing"):
-        second.run(None, DECLINED)
+        with_failing_steps(second).run(None, {"image": IMAGE})

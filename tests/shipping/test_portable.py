@@ -110,11 +110,11 @@ def test_being_optimised_again_does_no_harm(shipped):
     assert worst_error(outputs, on_host(convolutions(), feeds)) < 1e-4
 
 
-def test_a_declined_call_is_an_error(shipped):
+def test_a_kernel_that_declines_still_answers(shipped):
     image = IMAGE.copy()
     image[0, 0, 5, 5] = np.inf
-    with pytest.raises(Exception, match=r"A Collage kernel declined .* source\.onnx"):
-        default_session(shipped).run(None, {"image": image})
+    outputs = default_session(shipped).run(None, {"image": image})
+    assert worst_error(outputs, on_host(convolutions(), {"image": image})) < 1e-4
 
 
 def test_it_runs_from_cpp(shipped, compiled, tmp_path):

@@ -1,14 +1,17 @@
 """Kernels that Collage writes and TVM compiles. TVM is imported only when they are needed."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
+from collage import rules
 from collage.backends.families import FamilyBackend
 from collage.errors import InputError
+from collage.graph.region import Region
 from collage.kernels import library
 from collage.kernels.abi import Code, Routine
 from collage.kernels.family import Family
+from collage.plan.candidate import BODIES, Variant
 from collage.runtime.manifest import installed_version
 
 
@@ -19,6 +22,11 @@ def _families() -> Mapping[str, Family]:
     from collage.kernels.families import FAMILIES
 
     return {family.label: family for family in FAMILIES}
+
+
+def _with_bodies(scope: Region) -> Iterator[rules.Offer]:
+    nodes = filter(scope.graph.bodies_of, scope.nodes)
+    return (rules.Offer(Region(scope.graph, node.index, 1)) for node in nodes)
 
 
 class Tvm(FamilyBackend):
@@ -33,6 +41,24 @@ class Tvm(FamilyBackend):
 
     def families(self) -> Mapping[str, Family]:
         return _families()
+
+    # A node with bodies is no kernel itself. It stands for those that were found for its bodies.
+
+    def rule(self) -> rules.Rule:
+        return rules.union(super().rule(), rules.composite(BODIES, rules.Rule(_with_bodies)))
+
+    def check(self, offer: rules.Offer) -> str | None:
+        is_planned = offer.label == BODIES and offer.region.graph.bodies_of(offer.region.nodes[0])
+        return None if is_planned else super().check(offer)
+
+    def variants(self, offer: rules.Offer) -> Sequence[Variant]:
+        return [()] if offer.label == BODIES else super().variants(offer)
+
+    def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
+        return [] if offer.label == BODIES else super()._rungs(offer)
+
+    def source_version(self, label: str | None = None) -> str:
+        return super().source_version(None if label == BODIES else label)
 
     def symbol(self, code: Code) -> str:
         return library.symbol_of(code, self.target)

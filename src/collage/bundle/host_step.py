@@ -12,16 +12,16 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from collage.bundle.kernel_node import BLOCKED, Constants, add_kernel
+from collage.bundle.kernel_node import Constants, Linked, add_kernel
+from collage.bundle.plain_path import BLOCKED
+from collage.graph.extract import whole_model
 from collage.graph.fused import fused_again
-from collage.graph.graph import in_order, op_of
+from collage.graph.graph import in_order, nested_nodes, op_of, subgraphs
 from collage.graph.host import host_session, replace_all
-from collage.graph.region import Region
 from collage.graph.simplify import drop_unused, post_order
 from collage.graph.weights import save_with_weights
-from collage.kernels.abi import Code
-from collage.kernels.family import Call
 from collage.kernels.library import Library
+from collage.plan.candidate import Candidate
 from collage.runtime import ort
 
 NAME_END = "@collage"
@@ -45,43 +45,64 @@ def write_optimized(
 
 def write_with_kernels(
     model: onnx.ModelProto,
-    kernels: Sequence[tuple[Region, Call, Mapping[Code, int]]],
-    library: Library,
+    kernels: Sequence[Candidate],
+    linked: Linked,
     path: Path,
     *,
     optimize: bool,
 ) -> None:
-    """Write `model` with each region replaced by its call, whose codes the library lists so.
+    """Write `model` with each region replaced by its kernel.
 
     The host optimises only for this CPU. Without `optimize`, that is left to whoever loads it.
     """
-    graph = model.graph
-    replaced = {node.name for region, _, _ in kernels for node in region.nodes}
-    replace_all(graph.node, (node for node in graph.node if replaced.isdisjoint(node.output)))
-    replace_all(graph.value_info, (info for info in graph.value_info if info.name not in replaced))
-    constants = Constants(path.with_name(f"{path.name}.kernels"))
-    for region, call, positions in kernels:
-        add_kernel(graph, region, call, positions, library, constants)
-    tensors = list(constants.tensors.values())
+    constants, library = Constants(path.with_name(f"{path.name}.kernels")), linked.library
+    model = _with_kernels(model, kernels, linked, constants)
+    tensors, folder = constants.tensors, kernels[0].region.graph.folder
     # They pass the optimiser as inputs, so that it neither copies them nor has them packed.
-    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors)
-    drop_unused(graph)
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors.values()
+    )
     domains = {library.domain, BLOCKED} - {opset.domain for opset in model.opset_import}
     model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(domains))
-
-    folder = kernels[0][0].graph.folder
     if optimize:
         model = write_optimized(model, folder, path, library)
     else:
-        replace_all(graph.node, in_order(graph.node))
-        save_with_weights(model := fused_again(model), folder, path)
-    graph = model.graph
-    replace_all(
-        graph.input, (value for value in graph.input if value.name not in constants.tensors)
-    )
-    graph.initializer.extend(tensors)
-    _remove_reorders(graph)
+        save_with_weights(model, folder, path)
+    top = model.graph
+    replace_all(top.input, (value for value in top.input if value.name not in tensors))
+    _finish(top, tensors)
     path.write_bytes(model.SerializeToString())
+
+
+def _with_kernels(
+    model: onnx.ModelProto, kernels: Sequence[Candidate], linked: Linked, constants: Constants
+) -> onnx.ModelProto:
+    graph = model.graph
+    replaced = {v.name for c in kernels if not c.bodies for n in c.region.nodes for v in n.outputs}
+    replace_all(graph.node, (node for node in graph.node if replaced.isdisjoint(node.output)))
+    replace_all(graph.value_info, (info for info in graph.value_info if info.name not in replaced))
+    for candidate in kernels:
+        if not candidate.bodies:
+            add_kernel(graph, candidate, linked, constants)
+        for body in candidate.bodies:
+            inner = _with_kernels(whole_model(body.graph), body.placed, linked, constants).graph
+            (owner,) = (node for node in graph.node if body.node in node.output)
+            (own,) = (field.g for field in owner.attribute if field.name == body.attribute)
+            replace_all(inner.input, own.input)
+            own.CopyFrom(inner)
+    replace_all(graph.node, in_order(graph.node))
+    drop_unused(graph)
+    return fused_again(model)
+
+
+def _finish(graph: onnx.GraphProto, tensors: Mapping[str, onnx.TensorProto]) -> None:
+    """A kernel can pack only the initializers of its own graph."""
+    for body in (body for node in graph.node for body in subgraphs(node)):
+        if any(inner.op_type == "Kernel" for node in body.node for inner in nested_nodes(node)):
+            _finish(body, tensors)
+    read = {name for node in graph.node for name in node.input}
+    graph.initializer.extend(tensor for name, tensor in tensors.items() if name in read)
+    _remove_reorders(graph)
 
 
 def _remove_reorders(graph: onnx.GraphProto) -> None:
@@ -96,8 +117,8 @@ def _remove_reorders(graph: onnx.GraphProto) -> None:
             same_as[node.output[0]] = source.input[0]
         elif op_of(node) == f"{BLOCKED}.MaxPool" and _changes_nothing(node):
             same_as[node.output[0]] = node.input[0]
-    kept = {node.output[0] for node in post_order(graph.node, [v.name for v in graph.output])}
-    replace_all(graph.node, (node for node in graph.node if node.output[0] in kept))
+    kept = {tuple(node.output) for node in post_order(graph.node, [v.name for v in graph.output])}
+    replace_all(graph.node, (node for node in graph.node if tuple(node.output) in kept))
     drop_unused(graph)
 
 

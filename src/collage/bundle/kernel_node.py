@@ -1,7 +1,7 @@
 """A kernel's call as a node of the custom op, between the nodes that give it its layouts."""
 
 import hashlib
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,16 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
+from collage.backends.backend import Backends, KernelBackend
+from collage.bundle.plain_path import BLOCKED, add_plain_path
 from collage.files import digest
 from collage.graph.extract import described
 from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.graph.weights import WeightFile
-from collage.kernels.abi import Code
 from collage.kernels.family import Call, Constant, Packed
 from collage.kernels.library import Library
-
-BLOCKED = "com.microsoft.nchwc"  # the domain of the host's ops on its blocked layout
+from collage.plan.candidate import Candidate
 
 
 class Constants:
@@ -39,18 +39,26 @@ class Constants:
 
 
 def kernel_name(region: Region) -> str:
-    return f"collage/{region.first}"
+    return f"collage/{region.nodes[0].name}"
+
+
+@dataclass(frozen=True)
+class Linked:
+    """A library, and the backends whose kernels it holds."""
+
+    library: Library
+    backends: Backends
+    # Without them a declined call is an error, so a check or a timing never sees the host's work.
+    has_plain_paths: bool
 
 
 def add_kernel(
-    graph: onnx.GraphProto,
-    region: Region,
-    call: Call,
-    positions: Mapping[Code, int],
-    library: Library,
-    constants: Constants,
+    graph: onnx.GraphProto, candidate: Candidate, linked: Linked, constants: Constants
 ) -> None:
-    """`positions` says where the library lists each of the call's codes."""
+    region, library, backend = candidate.region, linked.library, linked.backends[candidate.backend]
+    assert isinstance(backend, KernelBackend)
+    call = backend.call(candidate)
+    positions = {code: library.positions[backend.symbol(code)] for code in call.codes}
     inputs: list[str] = []
     to_pack: list[str] = []  # The packers' inputs follow the kernel's own.
     packings: list[int] = []  # rows of `Packing` in custom_op.c
@@ -77,6 +85,8 @@ def add_kernel(
             helper.make_attribute("packings", packings, attr_type=onnx.AttributeProto.INTS),
         ]
     )
+    if linked.has_plain_paths:
+        add_plain_path(node, region, call, library.block, constants.add)
     graph.node.append(node)
     for result, (name, output) in zip(outputs, call.outputs.items(), strict=True):
         # Without the type of a custom op's output, the host loses the fusions behind it.

@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 from onnx.external_data_helper import ExternalDataInfo
 
-from collage.graph.extract import whole_model
-from collage.graph.fused import fused_again
+from collage.graph.extract import source_model
 from collage.graph.graph import Graph
 from collage.graph.host import replace_all
 from collage.graph.weights import Bytes, WeightFile, external_bytes, external_tensors
@@ -24,7 +23,7 @@ def write_source(graph: Graph, steps: Sequence[Step], folder: Path) -> list[str]
     for step in (step for step in steps if step.loader is None):
         for tensor, _ in external_tensors(onnx.load(folder / step.file, load_external_data=False)):
             stored[_glimpse(external_bytes(tensor, folder))].append(tensor)
-    model = fused_again(whole_model(graph))
+    model = source_model(graph)
     own, shared = WeightFile(folder / f"{SOURCE}.data"), set()
     for tensor, _ in external_tensors(model):
         data = external_bytes(tensor, graph.folder)

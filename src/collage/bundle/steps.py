@@ -12,8 +12,9 @@ import onnx
 
 from collage.backends.backend import Backends, EngineBackend, KernelBackend, at_rung
 from collage.bundle.host_step import write_with_kernels
+from collage.bundle.kernel_node import Linked
 from collage.graph.custom_ops import copy_custom_ops
-from collage.graph.extract import extract, model_of, whole_model
+from collage.graph.extract import extract, model_of, source_model, whole_model
 from collage.graph.fused import fused_again
 from collage.graph.graph import Graph
 from collage.graph.host import model_file
@@ -38,6 +39,7 @@ class Toolchain:
 
     backends: Backends
     objects: Mapping[str, bytes]
+    has_plain_paths: bool = False  # for the calls that kernels decline
 
     def link(self, folder: Path) -> Library | None:
         linkers = [b for b in self.backends.values() if isinstance(b, KernelBackend)]
@@ -57,9 +59,8 @@ def write_steps(
         if isinstance(backend := toolchain.backends[candidate.backend], EngineBackend)
     }
     if not engines:
-        return [
-            write_host_step(whole_model(graph), graph, placed, toolchain, library, folder / MODEL)
-        ]
+        model = whole_model(graph) if placed else source_model(graph)
+        return [write_host_step(model, graph, placed, toolchain, library, folder / MODEL)]
     regions = with_the_rest([candidate.region for candidate in placed])
     order = run_order(regions, lambda position: position not in engines)
     steps: list[Step] = []
@@ -102,15 +103,9 @@ def write_host_step(
     if not kernels or library is None:
         save_with_weights(fused_again(model), graph.folder, path)
         return step
-    calls = []
-    for candidate in kernels:
-        backend = toolchain.backends[candidate.backend]
-        assert isinstance(backend, KernelBackend)
-        call = backend.call(candidate)
-        positions = {code: library.positions[backend.symbol(code)] for code in call.codes}
-        calls.append((candidate.region, call, positions))
-    cross_built = not fits_here(backend.target.isa)
-    write_with_kernels(model, calls, library, path, optimize=not cross_built)
+    cross_built = not fits_here(toolchain.backends[kernels[0].backend].target.isa)
+    linked = Linked(library, toolchain.backends, toolchain.has_plain_paths)
+    write_with_kernels(model, kernels, linked, path, optimize=not cross_built)
     needs = [path.name for path in library.needs]
     step = replace(step, library=library.path.name, needs=needs, cross_built=cross_built)
     sizes = (size for name in step.inputs for size in (graph.values[name].dims or ())[1:])

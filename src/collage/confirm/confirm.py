@@ -69,7 +69,7 @@ def _write_folder(
     graph: Graph, placed: Sequence[Candidate], toolchain: Toolchain, folder: Path
 ) -> list[Step]:
     folder.mkdir()
-    return write_steps(graph, placed, toolchain, folder)
+    return write_steps(graph, placed, replace(toolchain, has_plain_paths=True), folder)
 
 
 def confirm(
@@ -216,9 +216,7 @@ class _Contest:
             self._runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
 
     def _first_leg(self, *, decides: bool) -> Times:
-        # A lowered plan races alone only if it promises a clear gain, which a few rounds show.
-        is_clear = all(self._built[name].budgeted for name in self._standing)
-        wanted = 1.0 if not decides else LEG_SECONDS / 3 if is_clear else LEG_SECONDS
+        wanted = LEG_SECONDS if decides else 1.0
         seconds = min(wanted, self._runner.seconds_left / 3)
         return self._racing.run(seconds, decides=decides)
 

@@ -88,7 +88,7 @@ def profile_kernels(
 
 
 def _optimized(graph: Graph) -> Path:
-    path = graph.folder / "optimized.onnx"
+    path = graph.folder / f"optimized-{graph.sha256}.onnx"  # Bodies share their model's folder.
     if not path.exists():
         write_optimized(whole_model(graph), graph.folder, path)
     return path

@@ -59,7 +59,8 @@ class Runner:
         jobs: dict[str, tuple[KernelBackend, Code]] = {}
         for candidate in candidates:
             if isinstance(backend := self.backends[candidate.backend], KernelBackend):
-                own = {backend.symbol(c): (backend, c) for c in backend.call(candidate).codes}
+                codes = (code for c in candidate.innermost for code in backend.call(c).codes)
+                own = {backend.symbol(code): (backend, code) for code in codes}
                 symbols[candidate] = list(own)
                 jobs |= own
         objects = {symbol: self.cache.get("object", symbol) for symbol in jobs}

@@ -29,11 +29,9 @@ def without_declared_sizes(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def open_stale_sizes(graph: onnx.GraphProto, values: Mapping[str, Value]) -> None:
     """The host optimises by declared sizes, so it keeps those that were written for open inputs."""
-    inner, outputs = (
-        [info for info in infos if info.name in values]
-        for infos in (graph.value_info, graph.output)
-    )
-    if any(_is_contradicted(info, values[info.name]) for info in (*inner, *outputs)):
+    inner, outputs = list(graph.value_info), list(graph.output)
+    known = (info for info in (*inner, *outputs) if info.name in values)
+    if any(_is_contradicted(info, values[info.name]) for info in known):
         stale = [*inner, *outputs]
     elif any(values[info.name].static_shape is None for info in graph.input):
         stale = [info for info in inner if all(dim.HasField("dim_value") for dim in _dims(info))]

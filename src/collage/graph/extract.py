@@ -1,6 +1,7 @@
 """Regions as ONNX models. Only proven shapes are written: the host folds what it is told."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import onnx
 
@@ -23,6 +24,11 @@ def whole_model(graph: Graph) -> onnx.ModelProto:
     inputs = [graph.values[value.name] for value in graph.shell.graph.input]
     outputs = [graph.values[output.name] for output in graph.outputs]
     return model_of(Region.whole(graph), inputs, outputs)
+
+
+def source_model(graph: Graph) -> onnx.ModelProto:
+    """Likewise, as it was before any rewrite."""
+    return whole_model(graph) if graph.source is None else deepcopy(graph.source)
 
 
 def model_of(region: Region, inputs: Sequence[Value], outputs: Sequence[Value]) -> onnx.ModelProto:

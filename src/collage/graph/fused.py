@@ -1,7 +1,7 @@
 """Puts a fused op together again wherever the host is left with all of its parts.
 
-`expansions.py` takes such ops apart, so that kernels can have the pieces. The host's own kernel for
-the whole is faster than its pieces, and is what a bundle has to match and to beat.
+`rewrites/expansions.py` takes such ops apart, so that kernels can have the pieces. The host's own
+kernel for the whole is faster than its pieces.
 """
 
 from collections import defaultdict
@@ -14,19 +14,21 @@ from collage.graph.graph import in_order, names_read
 _MARK = "collage/part"
 
 
-def mark(parts: Sequence[onnx.NodeProto], whole: onnx.NodeProto) -> None:
+def mark(parts: Sequence[onnx.NodeProto], whole: Sequence[onnx.NodeProto]) -> None:
+    """`whole` is the op, behind a Constant for each of its inputs that no part reads."""
     for part in parts:
-        part.doc_string = f"{_MARK} {len(parts)} {whole.SerializeToString().hex()}"
+        text = onnx.GraphProto(node=whole).SerializeToString().hex()
+        part.doc_string = f"{_MARK} {len(parts)} {text}"
 
 
-def is_part(node: onnx.NodeProto) -> bool:
+def _is_part(node: onnx.NodeProto) -> bool:
     return bool(node.doc_string.startswith(f"{_MARK} "))
 
 
 def fused_again(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy, if the model has any parts."""
     groups = defaultdict(list)
-    for node in filter(is_part, model.graph.node):
+    for node in filter(_is_part, model.graph.node):
         groups[node.doc_string].append(node)
     if not groups:
         return model
@@ -34,16 +36,17 @@ def fused_again(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in model.graph.node:
         for name in names_read(node):
             readers[name].add(node.doc_string)
-    nodes = [node for node in model.graph.node if not is_part(node)]
+    nodes = [node for node in model.graph.node if not _is_part(node)]
     for text, parts in groups.items():
         _, count, serialized = text.split()
-        whole = onnx.NodeProto.FromString(bytes.fromhex(serialized))
+        *constants, whole = onnx.GraphProto.FromString(bytes.fromhex(serialized)).node
         made, given = {n: part for part in parts for n in part.output}, set(whole.output) - {""}
         is_closed = all(readers[name] <= {text} for name in made.keys() - given)
-        has_inputs = all(text in readers[name] for name in whole.input if name)
+        needed = set(whole.input) - {"", *(constant.output[0] for constant in constants)}
+        has_inputs = all(text in readers[name] for name in needed)
         if len(parts) == int(count) and is_closed and has_inputs and given <= made.keys():
             whole.name = made[whole.output[0]].name
-            nodes.append(whole)
+            nodes += [*constants, whole]
         else:
             nodes += parts
     copy = onnx.ModelProto()

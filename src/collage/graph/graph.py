@@ -15,7 +15,8 @@ from collage.files import digest
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.weights import read_tensor
 from collage.plan.accuracy import Channels
-from collage.plan.plan import Shape
+from collage.plan.candidate import Candidate
+from collage.plan.plan import Plan, Shape
 from collage.runtime.manifest import Argument
 
 _RANDOM_OPS = frozenset(
@@ -113,6 +114,13 @@ class Graph:
     sha256: str  # of the model as it was given
     folded: frozenset[str] = frozenset()  # the values that nodes computed from constants alone
     calibration: Mapping[str, Channels] = field(default_factory=dict, repr=False)  # by node
+    may_rewrite: bool = False
+    # The model before it was rewritten, if that changed it. It is what the host alone runs.
+    source: onnx.ModelProto | None = field(default=None, repr=False)
+    bodies: tuple["Body", ...] = ()  # those that kernels were found for
+
+    def bodies_of(self, node: Node) -> list["Body"]:
+        return [body for body in self.bodies if body.node == node.name]
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:
@@ -154,6 +162,7 @@ class Graph:
                 node.opset,
                 sorted(_attribute_signature(attribute) for attribute in node.proto.attribute),
                 [_value_signature(value) for value in (*node.inputs, *node.outputs)],
+                *([candidate.key for candidate in body.placed] for body in self.bodies_of(node)),
             )
             for node in self.nodes
         ]
@@ -162,6 +171,21 @@ class Graph:
     def fingerprint(self) -> str:
         returned = sorted(self.producers[n].index for n in self.output_names if n in self.producers)
         return digest(self.signatures, self.predecessors, returned, *custom_ops_in(self.folder))
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """Of an If, a Loop or a Scan, with the kernels that may run in it."""
+
+    node: str
+    attribute: str
+    graph: Graph
+    placed: tuple[Candidate, ...]
+    plan: Plan
+
+
+def branch_for(condition: Any) -> str:
+    return "then_branch" if np.all(condition) else "else_branch"
 
 
 def op_of(node: onnx.NodeProto) -> str:

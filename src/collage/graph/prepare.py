@@ -1,23 +1,25 @@
 """The first stage: from a model as the user has it to a typed graph."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
 from collage.errors import InputError, summary
-from collage.files import StrPath
+from collage.files import StrPath, digest
+from collage.graph.bodies import body_model
 from collage.graph.custom_ops import adopt_custom_ops
 from collage.graph.declared import open_stale_sizes, without_declared_sizes
-from collage.graph.expansions import expand_fused_ops
 from collage.graph.graph import Graph, Node, Value, names_read, subgraphs
 from collage.graph.host import literal_session, replace_all
 from collage.graph.load import MAX_NESTING, TOO_DEEP, ModelSource, load_model
 from collage.graph.memory import release_memory
+from collage.graph.rewrites import rewritten
 from collage.graph.simplify import simplify
-from collage.graph.types import Shapes, arguments, inferred_types, observed_shapes
-from collage.graph.weights import WeightFile, detached
+from collage.graph.types import Shapes, arguments, inferred_types, observed_shapes, values_of
+from collage.graph.weights import WEIGHTS, WeightFile
 from collage.runtime import ort
 from collage.runtime.manifest import Argument
 
@@ -35,16 +37,23 @@ class Model:
     folder: Path
     sha256: str
     folded: frozenset[str]  # the values that nodes computed from constants alone
+    may_rewrite: bool = False
+    source: onnx.ModelProto | None = None  # before it was rewritten, if that changed it
 
 
-def open_model(
-    source: ModelSource, folder: Path, custom_ops: Sequence[StrPath] = (), *, expand: bool = False
-) -> Model:
-    """With `expand`, fused ops are taken apart."""
+def open_model(source: ModelSource, folder: Path, custom_ops: Sequence[StrPath] = ()) -> Model:
     adopt_custom_ops(custom_ops, folder)
-    weights = WeightFile(folder / "weights")
-    proto, sha256 = load_model(source, weights)
+    proto, sha256 = load_model(source, WeightFile(folder / WEIGHTS))
     _check_limits(proto)
+    return _opened(proto, folder, sha256)
+
+
+def open_body(graph: Graph, node: Node, attribute: str) -> Model:
+    name = digest(graph.sha256, node.name, attribute)
+    return _opened(body_model(graph, node, attribute), graph.folder, name)
+
+
+def _opened(proto: onnx.ModelProto, folder: Path, sha256: str) -> Model:
     try:
         session = literal_session(proto, folder)
     except OSError:
@@ -62,9 +71,7 @@ def open_model(
     inputs, outputs = arguments(session.get_inputs()), arguments(session.get_outputs())
     overridable = arguments(session.get_overridable_initializers())
     del session
-    proto, folded = simplify(proto, folder, weights)
-    if expand:
-        expand_fused_ops(proto, folder)
+    proto, folded = simplify(proto, folder, WeightFile(folder / WEIGHTS))
     release_memory()
     return Model(proto, inputs, overridable, outputs, folder, sha256, folded)
 
@@ -86,31 +93,40 @@ def _check_limits(model: onnx.ModelProto) -> None:
                 pending.append((function.node, nesting + 1))
 
 
-def prepare(model: Model, samples: Sequence[ort.Feeds], *, threads: int, freeze: bool) -> Graph:
+def prepare(
+    model: Model, samples: Sequence[ort.Feeds], *, threads: int, freeze: bool, rewrite: bool = False
+) -> Graph:
     """The graph, with the shapes that the samples give."""
     given = {
         argument.name: tuple(feeds[argument.name].shape for feeds in samples)
         for argument in model.inputs
         if argument.type.startswith("tensor")
     }
-    model = _frozen(model, given) if freeze else model
+    model, types = _typed(_frozen(model, given) if freeze else model, rewrite)
     bare = without_declared_sizes(model.proto)
-    types = inferred_types(bare, model.folder)
     shapes = observed_shapes(bare, _open_shaped(types), samples, model.folder, threads)
     return _graph(model, types, shapes, len(samples))
 
 
-def prepare_again(model: Model, shapes: Shapes, *, freeze: bool) -> Graph:
+def prepare_again(model: Model, shapes: Shapes, *, freeze: bool, rewrite: bool = False) -> Graph:
     """The graph that `prepare` gave, from the shapes that a plan has kept. Runs nothing."""
-    model = _frozen(model, shapes) if freeze else model
+    model, types = _typed(_frozen(model, shapes) if freeze else model, rewrite)
     samples = max(map(len, shapes.values()), default=1)
-    types = inferred_types(without_declared_sizes(model.proto), model.folder)
     if missing := [name for name in _open_shaped(types) if name not in shapes]:
         # A plan may leave out the shapes that the model declares.
         declared = inferred_types(model.proto, model.folder)
         fixed = {name: Value(name, declared[name]).static_shape for name in missing}
         shapes = {n: (s,) * samples for n, s in fixed.items() if s is not None} | dict(shapes)
     return _graph(model, types, shapes, samples)
+
+
+def _typed(model: Model, rewrite: bool) -> tuple[Model, Mapping[str, onnx.TypeProto]]:
+    if not rewrite:
+        return model, inferred_types(without_declared_sizes(model.proto), model.folder)
+    draft = rewritten(model.proto, model.folder)
+    release_memory()
+    source = model.proto if draft.is_changed else None
+    return replace(model, proto=draft.model, may_rewrite=True, source=source), draft.types
 
 
 def _open_shaped(types: Mapping[str, onnx.TypeProto]) -> list[str]:
@@ -146,13 +162,11 @@ def _graph(
 ) -> Graph:
     graph = model.proto.graph
     inputs = {value.name for value in graph.input}
-    constants = {t.name: detached(t) for t in graph.initializer if t.name not in inputs}
-    values = {}
-    for name, type_proto in types.items():
-        value = Value(name, type_proto, shapes.get(name, ()), constants.get(name), model.folder)
-        if (static := value.static_shape) is not None:
-            value = replace(value, observed=(static,) * samples)
-        values[name] = value
+    values = values_of(model.proto, types, model.folder)
+    for name, value in values.items():
+        static = value.static_shape
+        observed = shapes.get(name, ()) if static is None else (static,) * samples
+        values[name] = replace(value, observed=observed)
     opsets = {opset.domain: opset.version for opset in model.proto.opset_import}
     nodes = tuple(
         Node(
@@ -170,5 +184,10 @@ def _graph(
     del shell.graph.node[:]
     replace_all(shell.graph.initializer, (t for t in graph.initializer if t.name in inputs))
     open_stale_sizes(shell.graph, values)
+    if (source := deepcopy(model.source)) is not None:
+        open_stale_sizes(source.graph, values)
     interface = (model.inputs, model.overridable, model.outputs)
-    return Graph(nodes, values, *interface, shell, model.folder, model.sha256, model.folded)
+    origin = model.folder, model.sha256, model.folded
+    return Graph(
+        nodes, values, *interface, shell, *origin, may_rewrite=model.may_rewrite, source=source
+    )

@@ -47,7 +47,7 @@ def simplify(
         model.ir_version = 4
     _import_domains(model)
     open_negative_sizes(graph)
-    folded = _fold_constants(model, folder, weights)
+    folded = fold_constants(model, folder, weights)
     _unshare_dequantizers(graph)
     replace_all(graph.node, post_order(graph.node, [output.name for output in graph.output]))
     drop_unused(graph)
@@ -130,7 +130,7 @@ def post_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[
     return [nodes[index] for index in order]
 
 
-def _fold_constants(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> frozenset[str]:
+def fold_constants(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> frozenset[str]:
     """A node whose result cannot be had stays for the host, and its own inputs are folded."""
     graph = model.graph
     constant = {tensor.name for tensor in graph.initializer} - {v.name for v in graph.input}

@@ -8,7 +8,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from collage.errors import InputError, summary
+from collage.graph.graph import Value
 from collage.graph.host import literal_session, with_outputs
+from collage.graph.weights import detached
 from collage.plan.plan import Shape
 from collage.runtime.manifest import Argument
 from collage.runtime.ort import Feeds
@@ -40,6 +42,14 @@ def inferred_types(model: onnx.ModelProto, folder: Path) -> dict[str, onnx.TypeP
     }
     types |= {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
     return types | {value.name: value.type for value in graph.input}
+
+
+def values_of(
+    model: onnx.ModelProto, types: Mapping[str, onnx.TypeProto], folder: Path
+) -> dict[str, Value]:
+    inputs = {value.name for value in model.graph.input}
+    constants = {t.name: detached(t) for t in model.graph.initializer if t.name not in inputs}
+    return {name: Value(name, own, (), constants.get(name), folder) for name, own in types.items()}
 
 
 def _parse(name: str, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:

@@ -12,6 +12,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 # Smaller tensors stay in the model, since shape inference cannot read a side file.
 INLINE_BYTES = 1024
+WEIGHTS = "weights"  # the side file of a graph's folder
 _ALIGNMENT = 64
 
 Bytes = bytes | NDArray[np.uint8]

@@ -1,7 +1,4 @@
 // Runs kernels and routines inside ONNX Runtime, as one custom op on the session's own threads.
-//
-// ONNX Runtime's wheel has no headers. Its C API is a table that only ever grows, so the few
-// entries that are used are declared here by their positions.
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -9,10 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "custom_op.h"
+#include "denormals.h"
+#include "ort_api.h"
 #include "packed.h"
+#include "plain_path.h"
 
-typedef struct { int64_t tasks, scratch_bytes; Shape outputs[MAX_OUTPUTS]; } Launch;
+typedef struct { int64_t tasks, scratch_bytes, flushes_denormals; Shape outputs[MAX_OUTPUTS]; } Launch;
 
 // The tag says what an earlier task of the same call left in the thread's scratch memory.
 typedef struct { int64_t declined, tag; } State;
@@ -33,34 +32,13 @@ typedef struct {
   int64_t inputs;            // that a call reads. The packers' follow them.
   void *packed[MAX_INPUTS];  // by slot
   const char *failure;       // of a packer, for which every call fails
+  PlainPath *plain_path;
 } Node;
 
 // Defines KERNELS, DOMAIN, ORT_VERSION and CPU_FITS.
 #include "kernels.h"
 
-typedef void Status;
-typedef struct { void *const *(*api)(uint32_t); const char *(*version)(void); } ApiBase;
-enum { API_VERSION = 17, FAIL = 1, VARIADIC = 2 };
-
-static void *const *api;
-#define ENTRY(position, ...) ((Status *(*)(__VA_ARGS__))api[position])
-#define CreateStatus ENTRY(0, int, const char *)
-#define CreateCustomOpDomain ENTRY(26, const char *, void **)
-#define CustomOpDomain_Add ENTRY(27, void *, const void *)
-#define AddCustomOpDomain ENTRY(28, void *, void *)
-#define GetTensorMutableData ENTRY(51, void *, void **)
-#define GetDimensionsCount ENTRY(61, void *, size_t *)
-#define GetDimensions ENTRY(62, void *, int64_t *, size_t)
-#define GetTensorTypeAndShape ENTRY(65, void *, void **)
-#define KernelInfoGetAttribute_int64 ENTRY(86, const void *, const char *, int64_t *)
-#define KernelContext_GetOutputCount ENTRY(89, void *, size_t *)
-#define KernelContext_GetInput ENTRY(90, void *, size_t, void **)
-#define KernelContext_GetOutput ENTRY(91, void *, size_t, const int64_t *, size_t, void **)
-#define ReleaseTensorTypeAndShapeInfo ((void (*)(void *))api[99])
-#define KernelInfoGetAttributeArray_int64 ENTRY(163, const void *, const char *, void *, size_t *)
-#define KernelInfoGetConstantInput_tensor ENTRY(249, const void *, size_t, int *, void **)
-#define KernelContext_ParallelFor ENTRY(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
-#define TRY(call) do { Status *status = (call); if (status) return status; } while (0)
+void *const *api;
 
 typedef struct {
   Kernel *kernel;
@@ -74,7 +52,6 @@ typedef struct {
 static const char DECLINED[] =
     "A Collage kernel declined shapes or values that it is not exact for: "
     "run these inputs on the bundle's source.onnx, as collage.load does by itself.";
-static const char OUT_OF_MEMORY[] = "A Collage kernel ran out of memory.";
 static const char NOT_CONSTANT[] = "A Collage kernel's weights must be initializers, not inputs.";
 static const char FOREIGN[] = "This model belongs to another Collage library.";
 
@@ -117,21 +94,11 @@ static void run_task(void *data, size_t task) {
     call->failure = OUT_OF_MEMORY;
     return;
   }
+  if (call->failure) return;
+  uint64_t mode = call->launch.flushes_denormals ? flush_denormals() : 0;
   call->kernel(call->tensors, call->shapes, NULL, &scratch->state, scratch->data, task);
+  if (call->launch.flushes_denormals) restore_mode(mode);
   if (scratch->state.declined) call->failure = DECLINED;
-}
-
-static Status *read_tensor(void *value, Call *call, size_t position) {
-  Shape *shape = &call->shapes[position];
-  void *info;
-  size_t rank = 0;
-  TRY(GetTensorMutableData(value, &call->tensors[position]));
-  TRY(GetTensorTypeAndShape(value, &info));
-  Status *status = GetDimensionsCount(info, &rank);
-  if (!status) status = GetDimensions(info, shape->sizes, rank < MAX_RANK ? rank : MAX_RANK);
-  ReleaseTensorTypeAndShapeInfo(info);
-  shape->rank = rank;
-  return status;
 }
 
 // Asks the kernel for its outputs' shapes and its tasks. Returns 0 if it declines.
@@ -153,24 +120,30 @@ static void run_on_host(void *context, void (*task)(void *, size_t), size_t task
   if (!host->status) host->status = KernelContext_ParallelFor(host->context, task, tasks, 0, data);
 }
 
+static Status *fail(const Node *node, const char *failure, void *context) {
+  int is_declined = failure == DECLINED || node->code.routine;
+  if (is_declined && node->plain_path) return run_plain_path(node->plain_path, context);
+  return CreateStatus(FAIL, failure);
+}
+
 static Status *run_routine(const Node *node, const Call *call, void *context) {
   Host host = {context, NULL};
   Threads threads = {&host, run_on_host};
   const char *failure = node->code.routine->run(node->state, call->tensors, call->shapes, &threads);
-  return failure && !host.status ? CreateStatus(FAIL, failure) : host.status;
+  return failure && !host.status ? fail(node, failure, context) : host.status;
 }
 
 static Status *compute(void *data, void *context) {
   const Node *node = data;
-  if (node->failure) return CreateStatus(FAIL, node->failure);
+  if (node->failure) return fail(node, node->failure, context);
   Call call;
   void *value;
   for (int64_t i = 0; i < node->inputs; i++) {
     if ((call.tensors[i] = node->packed[i])) continue;
     TRY(KernelContext_GetInput(context, i, &value));
-    TRY(read_tensor(value, &call, i));
+    TRY(read_tensor(value, &call.tensors[i], &call.shapes[i]));
   }
-  if (!begin(&call, node->code)) return CreateStatus(FAIL, DECLINED);
+  if (!begin(&call, node->code)) return fail(node, DECLINED, context);
   size_t outputs, empty = 0;
   TRY(KernelContext_GetOutputCount(context, &outputs));
   if (outputs > MAX_OUTPUTS) return CreateStatus(FAIL, FOREIGN);
@@ -186,7 +159,7 @@ static Status *compute(void *data, void *context) {
   call.shapes[node->inputs] = call.launch.outputs[0];
   if (node->code.routine) return run_routine(node, &call, context);
   TRY(KernelContext_ParallelFor(context, run_task, call.launch.tasks, 0, &call));
-  return call.failure ? CreateStatus(FAIL, call.failure) : NULL;
+  return call.failure ? fail(node, call.failure, context) : NULL;
 }
 
 static int is_listed(int64_t position) {
@@ -217,7 +190,7 @@ static Status *pack(Node *node, const Packing *packing, const void *info) {
       node->failure = NOT_CONSTANT;
       return NULL;
     }
-    TRY(read_tensor(value, call, i));
+    TRY(read_tensor(value, &call->tensors[i], &call->shapes[i]));
   }
   if (!begin(call, KERNELS[packing->packer])) return CreateStatus(FAIL, FOREIGN);
   const int64_t *sizes = call->launch.outputs[0].sizes;
@@ -241,7 +214,7 @@ static Status *set_up(Node *node, const void *info) {
   TRY(KernelInfoGetAttributeArray_int64(info, "packings", packings, &numbers));
   for (size_t i = 0; i < numbers * sizeof(int64_t) / sizeof(Packing); i++)
     TRY(pack(node, &packings[i], info));
-  return NULL;
+  return read_plain_path(info, &node->plain_path);
 }
 
 static void destroy(void *data) {
@@ -250,6 +223,7 @@ static void destroy(void *data) {
   if (node->state) node->code.routine->destroy(node->state);
   for (int slot = 0; slot < MAX_INPUTS; slot++)
     if (node->packed[slot]) release_packed(node->packed[slot]);
+  free_plain_path(node->plain_path);
   free(node);
 }
 

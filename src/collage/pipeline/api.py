@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -15,11 +14,12 @@ from collage.errors import InputError
 from collage.files import StrPath, check_file_destination
 from collage.graph.graph import Graph
 from collage.graph.load import ModelSource
-from collage.graph.prepare import open_model, prepare_again
+from collage.graph.prepare import open_model
 from collage.pipeline.accuracy import with_accuracy
+from collage.pipeline.bodies import planned
 from collage.pipeline.foreign import buildable_here
 from collage.pipeline.options import Keywords, Libraries, Options
-from collage.pipeline.plans import as_covered, cover_of, plan_of
+from collage.pipeline.plans import as_covered, plan_of
 from collage.pipeline.result import Result, bundled
 from collage.pipeline.setup import (
     Workspace,
@@ -37,7 +37,6 @@ from collage.pipeline.stages import (
     proposed,
     report_of,
 )
-from collage.plan.accuracy import Channels
 from collage.plan.candidate import Candidate
 from collage.plan.plan import Plan, read_plan
 from collage.plan.target import HOST, Target
@@ -133,13 +132,10 @@ def _opened(target: Target, options: Options) -> Iterator[tuple[Workspace, Runne
 def _planned(
     source: ModelSource, plan: Plan, options: Options, folder: Path
 ) -> tuple[Graph, list[Candidate]]:
-    model = open_model(source, folder, options.libraries, expand=plan.expanded)
+    model = open_model(source, folder, options.libraries)
     if model.sha256 != plan.model_sha256:
         raise InputError(
             f"The plan is for another model (SHA-256 {str(plan.model_sha256)[:12]}, not "
             f"{model.sha256[:12]}): run `collage partition` on this one."
         )
-    graph = prepare_again(model, plan.shapes, freeze=plan.frozen)
-    calibration = {name: Channels.from_text(text) for name, text in plan.calibration.items()}
-    graph = replace(graph, calibration=calibration)
-    return graph, cover_of(plan, graph, backends_of(plan.target))
+    return planned(model, plan, backends_of(plan.target))

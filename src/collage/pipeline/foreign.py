@@ -73,7 +73,7 @@ def _unblocked(candidate: Candidate, backend: Backend) -> Candidate:
     assert isinstance(backend, KernelBackend)
     variants = backend.variants(Offer(candidate.region, candidate.label))
     for choice in (candidate, *(replace(candidate, variant=variant) for variant in variants)):
-        if not backend.call(choice).blocked:
+        if not any(backend.call(kernel).blocked for kernel in choice.innermost):
             return choice
     return Candidate(candidate.region, HOST)
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from collage.backends.backend import Backend, Backends, KernelBackend, rungs_of
 from collage.errors import InputError, suggestion
-from collage.graph.fused import is_part
 from collage.graph.graph import Graph
 from collage.graph.order import find_cycle, run_order
 from collage.graph.prepare import kept_shapes
 from collage.graph.region import Region
-from collage.plan.candidate import Candidate
+from collage.plan.candidate import BODIES, Candidate
 from collage.plan.cost import Invalid, Wrong
 from collage.plan.plan import Plan, PlannedRegion, Refusal, SearchReport, placement_digest
 from collage.plan.target import HOST
@@ -47,7 +46,10 @@ def plan_of(placement: Placement, search: Search, report: SearchReport, *, froze
         _refusals(offers.refused),
         kept_shapes(offers.graph),
         survey=survey_of(search, report, placement_digest(regions)),
-        expanded=any(is_part(node.proto) for node in offers.graph.nodes),
+        rewritten=offers.graph.source is not None,
+        bodies={
+            c.region.names[0]: {b.attribute: b.plan for b in c.bodies} for c in cover if c.bodies
+        },
     )
 
 
@@ -162,7 +164,7 @@ def _checked(planned: PlannedRegion, region: Region, backend: Backend) -> Candid
     variants = [*variants, *(rungs_of(backend, offer) if planned.rung else ())]
     if not variants:
         raise InputError(f"The plan puts {candidate}, but names no rung. Put it on {HOST!r}.")
-    if variant and isinstance(backend, KernelBackend):
+    if variant and isinstance(backend, KernelBackend) and offer.label != BODIES:
         variant = backend.upgraded(offer.label, variant)
     if variant and variant not in variants:
         message = f"{candidate}: the variant {planned.variant} is not offered; using the default."

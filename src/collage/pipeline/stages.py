@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from collage.confirm.confirm import Verdict, confirm
+from collage.confirm.regions import RegionCheck
 from collage.confirm.untuned import Workload
 from collage.cost.cached import CachedEstimator
 from collage.cost.estimator import AnalyticEstimator, Estimator, MockEstimator
@@ -16,6 +18,7 @@ from collage.graph.load import ModelSource
 from collage.graph.prepare import open_model, prepare
 from collage.graph.samples import made_up_sample, read_samples
 from collage.pipeline.accuracy import calibrated, with_accuracy
+from collage.pipeline.bodies import with_searched_bodies
 from collage.pipeline.options import Options
 from collage.pipeline.outcome import outcome_notes
 from collage.pipeline.plans import first_wrong_region, plan_of
@@ -39,20 +42,34 @@ def prepared(
 ) -> tuple[Workload, Terms | None]:
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
-    # Pins, devices, plug-ins and declared backends may know a fused op by its name.
+    # Pins, devices, plug-ins and declared backends may know a node that a rewrite would replace.
     is_plain = not options.pins and runner.backends.keys() <= _TAKE_PLAIN_OPS
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
-    model = open_model(source, folder, options.libraries, expand=is_plain)
+    model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
     if options.accuracy is not None:
         samples = timed(every := distinct(samples), freeze=options.freeze)
     if is_made_up := not samples:
         samples = [made_up_sample(model.inputs, options.shape or {})]
-    graph = prepare(model, samples, threads=runner.target.threads, freeze=options.freeze)
+    graph = prepare(
+        model, samples, threads=runner.target.threads, freeze=options.freeze, rewrite=is_plain
+    )
     terms = None
     if options.accuracy is not None:
         graph, terms = calibrated(graph, every, options.accuracy, runner)
-    return Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up), terms
+    workload = Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up)
+    if options.ray is None and not why_not_here(runner.target, runner.backends):
+        workload = with_searched_bodies(workload, partial(_searched_body, options))
+    return workload, terms
+
+
+def _searched_body(options: Options, body: Workload) -> tuple[Search, Placement]:
+    offers, check = (
+        Offers(body.graph, body.runner.backends, {}),
+        RegionCheck(body, options.tolerance),
+    )
+    search = Search(offers, estimator_for(body, options), check, prune=options.prune)
+    return search, cheapest_covers(search, options, alternatives=False)[0]
 
 
 def proposed(workload: Workload, terms: Terms | None, options: Options) -> Offers:

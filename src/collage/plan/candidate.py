@@ -10,10 +10,13 @@ from collage.files import digest
 from collage.plan.target import HOST
 
 if TYPE_CHECKING:
+    from collage.graph.graph import Body
     from collage.graph.region import Region
 
 # The knobs of an implementation, as sorted (name, value) pairs.
 Variant = tuple[tuple[str, int | str], ...]
+
+BODIES = "bodies"  # the label of an If, a Loop or a Scan that has kernels inside
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Candidate:
     @property
     def on_host(self) -> bool:
         return self.backend == HOST
+
+    @property
+    def bodies(self) -> list[Body]:
+        return self.region.graph.bodies_of(self.region.nodes[0]) if self.label == BODIES else []
+
+    @property
+    def innermost(self) -> list[Candidate]:
+        """The kernels in its bodies, or else itself."""
+        return [c for body in self.bodies for own in body.placed for c in own.innermost] or [self]
 
     @cached_property
     def rung(self) -> str:

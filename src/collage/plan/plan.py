@@ -27,7 +27,7 @@ _PLAN_KEYS: dict[str, _Kind] = {
     "estimated_cost": _COST,
     "model_sha256": _TEXT,
     "frozen": ("true or false", (bool,)),
-    "expanded": ("true or false", (bool,)),
+    "rewritten": ("true or false", (bool,)),
     "target": _OBJECT,
     "search": _OBJECT,
     "regions": _LIST,
@@ -38,6 +38,7 @@ _PLAN_KEYS: dict[str, _Kind] = {
     "survey": _OBJECT,
     "accuracy": _OBJECT,
     "calibration": _OBJECT,
+    "bodies": _OBJECT,
 }
 _REGION_KEYS: dict[str, _Kind] = {
     "backend": _TEXT,
@@ -101,7 +102,9 @@ class Plan:
     survey: Survey = field(default_factory=Survey, repr=False)
     accuracy: Accuracy | None = None  # of a search under a budget
     calibration: Mapping[str, str] = field(default_factory=dict, repr=False)  # `Channels`, by node
-    expanded: bool = False  # Its nodes include the parts of fused ops.
+    rewritten: bool = False  # Its nodes are those of the model after `graph/rewrites`.
+    # By the name of an If, a Loop or a Scan, and the attribute that holds the body.
+    bodies: Mapping[str, Mapping[str, "Plan"]] = field(default_factory=dict, repr=False)
 
     @property
     def is_lowered(self) -> bool:
@@ -110,12 +113,13 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         under_budget = {"accuracy": asdict(self.accuracy)} if self.accuracy else {}
         under_budget |= {"calibration": dict(self.calibration)} if self.calibration else {}
+        bodies = {n: {a: p.to_json() for a, p in own.items()} for n, own in self.bodies.items()}
         return {
             "format": FORMAT,
             "estimated_cost": self.estimated_cost,
             "model_sha256": self.model_sha256,
             "frozen": self.frozen,
-            **({"expanded": True} if self.expanded else {}),
+            **({"rewritten": True} if self.rewritten else {}),
             "target": target_to_table(self.target),
             "search": asdict(self.search),
             "regions": list(map(_without_blanks, self.regions)),
@@ -125,6 +129,7 @@ class Plan:
             "notes": list(self.notes),
             "survey": self.survey.to_json(),
             **under_budget,
+            **({"bodies": bodies} if bodies else {}),
         }
 
     def save(self, path: StrPath) -> None:
@@ -207,7 +212,11 @@ def _from_json(document: Any) -> Plan:
         regions=tuple(map(_region_from_json, document["regions"])),
         estimated_cost=decoded(float | None, document.get("estimated_cost"), "estimated_cost"),
         frozen=bool(document.get("frozen")),
-        expanded=bool(document.get("expanded")),
+        rewritten=bool(document.get("rewritten")),
+        bodies={
+            node: {attribute: _from_json(own) for attribute, own in plans.items()}
+            for node, plans in document.get("bodies", {}).items()
+        },
         search=decoded(SearchReport, document.get("search", {}), "search"),
         refused=decoded(tuple[Refusal, ...], document.get("refused", ()), "refused"),
         shapes={

@@ -1,5 +1,7 @@
 """A loaded bundle."""
 
+import ctypes
+import logging
 import os
 import pkgutil
 import threading
@@ -21,6 +23,8 @@ from collage.runtime.feeds import checked
 from collage.runtime.manifest import Argument, Step, read_manifest
 from collage.runtime.snapshot import Snapshots
 from collage.runtime.steps import Run, load_steps
+
+_LOG = logging.getLogger("collage")
 
 
 class Session:
@@ -140,7 +144,23 @@ def _compiled_steps(snapshots: Snapshots, threads: int) -> Run | None:
     names = {name for step in manifest.steps for name in step.files}
     with snapshots.of(names) as copy, _loading(snapshots.folder):
         steps = [_located(step, snapshots, copy) for step in manifest.steps]
-        return load_steps(copy, steps, [output.name for output in manifest.outputs], threads)
+        run = load_steps(copy, steps, [output.name for output in manifest.outputs], threads)
+        library = next(filter(None, (step.library for step in steps)), None)
+        return _logging_plain_paths(run, ctypes.CDLL(library)) if library else run
+
+
+def _logging_plain_paths(run: Run, library: ctypes.CDLL) -> Run:
+    if not hasattr(library, "collage_plain_paths"):  # The first release had none.
+        return run
+    taken = ctypes.c_int64.in_dll(library, "collage_plain_paths")
+
+    def logged(feeds: ort.Feeds) -> Sequence[Any]:
+        before, outputs = taken.value, run(feeds)
+        if count := taken.value - before:
+            _LOG.info("Kernels declined %d layers of this call, which took a slower path.", count)
+        return outputs
+
+    return logged
 
 
 def _located(step: Step, snapshots: Snapshots, copy: Path) -> Step:

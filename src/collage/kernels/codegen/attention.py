@@ -1,7 +1,7 @@
 """Attention as one kernel: softmax(f(Q K^T)) V, where f is any scaling and masking.
 
 A head's keys and values are packed once. A block of queries then gets all its scores, their
-softmax and the weighted values while they are in the cache. Transposes around the products cost
+softmax and the weighted values while they are in the cache. Moves around the products cost
 nothing: they become strides. Both products go through the GEMM core's macro-kernel.
 """
 
@@ -27,6 +27,7 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.strided import Move, Strided, moved
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.transcendental import exp_of_negative
 from collage.kernels.codegen.vector import first_lane, larger, peak, select, splat, total, transpose
@@ -42,7 +43,8 @@ class Factor:
     """How the queries, the keys or the values come from their tensor."""
 
     name: str
-    order: Permutation  # its axes as the products want them: [heads..., rows, columns]
+    rank: int
+    moves: tuple[Move, ...] = ()  # that give its axes for the products: [heads..., rows, columns]
     scales: tuple[str, ...] = ()  # the inputs, each of one number, that it is multiplied by
 
 
@@ -56,6 +58,7 @@ class Heads:
     output: Permutation  # as the Transpose behind the second product states it
     key_size: int
     value_size: int
+    are_keys_dense: bool  # The keys lie side by side, and not the elements of each.
     scoring: Epilogue
     zeroes_nan: bool  # Weights that are NaN, as in a row that is all masked, count as zero.
 
@@ -74,12 +77,10 @@ class Attention:
 class _Emitter:
     def __init__(self, kernel: Attention, b: Builder) -> None:
         self.kernel, self.b, self.width = kernel, b, kernel.tile.vectors * b.lanes
-        self.heads, shapes, self.strides = kernel.heads, [], {}
-        for factor in (self.heads.queries, self.heads.keys, self.heads.values):
-            sizes = b.shape(factor.name, len(factor.order))
-            steps = strides_of(b, sizes, broadcast=True)
-            shapes.append([sizes[axis] for axis in factor.order])
-            self.strides[factor.name] = [steps[axis] for axis in factor.order]
+        self.heads = kernel.heads
+        factors = self.heads.queries, self.heads.keys, self.heads.values
+        self.views = [moved(b, factor.name, factor.rank, factor.moves) for factor in factors]
+        shapes = [view.sizes for view in self.views]
         self.batch, self.queries, self.keys = shapes[0][:-2], shapes[0][-2], shapes[1][-1]
         tails = [
             (self.queries, self.heads.key_size),
@@ -93,9 +94,8 @@ class _Emitter:
         result = [*self.batch, self.queries, self.heads.value_size]
         self.shape = [result[axis] for axis in self.heads.output]
         steps = strides_of(b, self.shape)
-        self.strides["output"] = [
-            steps[self.heads.output.index(axis)] for axis in range(len(result))
-        ]
+        strides = [steps[self.heads.output.index(axis)] for axis in range(len(result))]
+        self.views.append(Strided(b.tensor("output"), result, strides))
 
         self.key_panels = b.let(divide_up(self.keys, self.width))
         self.score_row = b.let((divide_up(self.key_panels * self.width, 2 * LINE) * 2 + 1) * LINE)
@@ -124,8 +124,8 @@ class _Emitter:
         self.macro_kernel = MacroKernel(b, kernel.micro_kernel, kernel.tile)
         head, block = b.split(b.task, [0, blocks])
         place, first = b.split(head, self.batch), b.let(block * kernel.block)
-        q, k, v, output = (b.tensor(n).at(dot(place, own[:-2])) for n, own in self.strides.items())
-        q_strides, k_strides, v_strides, strides = (own[-2:] for own in self.strides.values())
+        q, k, v, output = (view.start.at(dot(place, view.strides[:-2])) for view in self.views)
+        q_strides, k_strides, v_strides, strides = (view.strides[-2:] for view in self.views)
         with b.when(is_new := b.claim_scratch(head)):
             self._pack_keys(k, *k_strides)
             self.macro_kernel.pack_panels(
@@ -149,7 +149,7 @@ class _Emitter:
 
     def _pack_keys(self, keys: Pointer, size_stride: Expr, key_stride: Expr) -> None:
         b, kernel, lanes, depth = self.b, self.kernel, self.b.lanes, self.heads.key_size
-        if self.heads.keys.order[-1] == len(self.heads.keys.order) - 1:
+        if self.heads.are_keys_dense:
             self.macro_kernel.pack_panels(
                 self.packed_keys, self.heads.key_size, self.keys, keys, size_stride
             )

@@ -186,6 +186,8 @@ class Builder:
     def __init__(self, isa: Isa, threads: int, signature: Signature) -> None:
         self.isa, self.lanes, self.threads = isa, isa.lanes, threads
         self.is_coarse = False  # Functions may then be off by 1e-4, as products are by far more.
+        # Sums of products take denormal numbers for zero, unless their epilogue names one.
+        self.sums_products = self.needs_denormals = False
         self._signature = signature
         self._dtypes = dict(signature.inputs + signature.outputs)
         self._blocks: list[list[Any]] = [[]]
@@ -350,7 +352,7 @@ class Builder:
             self._launch[0] = tasks
             for number, (name, _) in enumerate(self._signature.outputs):
                 for position, value in enumerate([len(shapes[name]), *shapes[name]]):
-                    self._launch[2 + number * (1 + MAX_RANK) + position] = value
+                    self._launch[3 + number * (1 + MAX_RANK) + position] = value
         self._launch_ends = len(self._blocks[0])
 
     def claim_scratch(self, block: Expr) -> Expr:
@@ -364,6 +366,7 @@ class Builder:
         self._return()
         with self.when(self.task < 0):  # Only now is all scratch memory allocated.
             self._launch[1] = self._scratch_bytes
+            self._launch[2] = int(self.sums_products and not self.needs_denormals)
             self._return()
         body = self._blocks[0]
         body.insert(self._launch_ends, body.pop())

@@ -10,15 +10,13 @@ from collage.kernels.codegen.builder import (
     Expr,
     Pointer,
     all_of,
-    any_of,
-    choose,
     divide,
     dot,
     equal,
-    index,
     remainder,
     strides_of,
 )
+from collage.kernels.codegen.strided import require_stated
 from collage.kernels.codegen.vector import select, shuffle
 
 
@@ -33,16 +31,8 @@ class Destination:
         if self.head:
             *outer, last = shape
             cut = [*outer, b.let(divide(last, self.head)), self.head]
-            b.require(equal(b.shape("reshape", 1)[0], len(cut)), equal(cut[-2] * self.head, last))
-            stated = [b.tensor("reshape")[axis] for axis in range(len(cut))]
-            b.require(sum(choose(size < 0, 1, 0) for size in stated) < 2)
-            for axis, (size, wanted) in enumerate(zip(stated, cut, strict=True)):
-                is_copied = all_of(
-                    equal(size, 0), equal(int(self.copies_zeros and axis < len(outer)), 1)
-                )
-                b.require(
-                    any_of(equal(size, wanted), equal(size, -1), is_copied), index(wanted) > 0
-                )
+            b.require(equal(cut[-2] * self.head, last))
+            require_stated(b, "reshape", cut, len(outer) * self.copies_zeros)
             shape = cut
         order = self.order or range(len(shape))
         sizes = [shape[axis] for axis in order]

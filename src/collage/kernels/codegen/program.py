@@ -55,6 +55,7 @@ class Program:
             step = self.instructions[needed]
             if step.op == "number":
                 values[needed] = splat(b, step.detail)
+                b.needs_denormals |= 0 < abs(step.detail) < 2.0**-126
             elif step.op == "operand":
                 values[needed] = read(int(step.detail))
             elif step.op == "accumulator":

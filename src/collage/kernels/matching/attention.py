@@ -10,8 +10,10 @@ from collage import rules
 from collage.graph.graph import Graph, Node, Value
 from collage.graph.region import Region
 from collage.kernels.codegen.attention import Factor, Heads
+from collage.kernels.codegen.strided import Cut
 from collage.kernels.family import Operand, Unsupported, is_one_number, need, only_output, shape_of
 from collage.kernels.matching.epilogue import epilogue_of
+from collage.kernels.matching.strided import dense_axis, move_of
 from collage.kernels.matching.translate import Translation, is_elementwise, scalar, softmax_axis
 from collage.kernels.matching.view import permutation
 
@@ -24,20 +26,22 @@ def _producer(region: Region, value: Value | None) -> Node | None:
 
 
 def _factor(region: Region, name: str, value: Value) -> tuple[Factor, dict[str, Value]]:
-    """How the region transposes and scales a tensor, with that tensor and its scales."""
+    """How the region moves and scales a tensor, with that tensor and the other inputs of that."""
     producer = _producer(region, value)
     if producer is None:
-        return Factor(name, tuple(range(len(shape_of(value))))), {name: value}
+        return Factor(name, len(shape_of(value))), {name: value}
     if producer.op == "Mul":
         scaled, scale = sorted(filter(None, producer.inputs), key=is_one_number)
         need(is_one_number(scale), "it is not attention")
         factor, inputs = _factor(region, name, scaled)
         own = f"{name}_scale{len(factor.scales)}"
         return replace(factor, scales=(*factor.scales, own)), inputs | {own: scale}
-    need(producer.op == "Transpose", "it is not attention")
     factor, inputs = _factor(region, name, producer.reads[0])
-    order = tuple(factor.order[axis] for axis in permutation(producer))
-    return replace(factor, order=order), inputs
+    move = move_of(producer, value, f"{name}_shape")
+    if isinstance(move, Cut):
+        need(move.stated not in inputs, "it is not attention")
+        inputs[move.stated] = producer.reads[1]
+    return replace(factor, moves=(*factor.moves, move)), inputs
 
 
 def _scoring(region: Region, scores: Node, softmax: Node) -> list[Node]:
@@ -83,12 +87,16 @@ def attention_of(region: Region) -> tuple[Heads, dict[str, Operand], int]:
     if last is not weighing:
         need(last.op == "Transpose" and last.reads == weighing.outputs, "it is not attention")
         order = permutation(last)
-    is_contiguous = q.order[-1] == v.order[-1] == order[-1] == rank - 1 and rank - 1 in k.order[-2:]
+    dense = [dense_axis(factor.rank, factor.moves) for factor in (q, k, v)]
+    is_contiguous = dense[0] == dense[2] == order[-1] == rank - 1 and dense[1] in (
+        rank - 2,
+        rank - 1,
+    )
     need(is_contiguous, "a head's elements are not side by side")
     translation, between = Translation(scores.outputs[0]), _scoring(region, scores, softmax)
     scoring = epilogue_of(translation, between, scores.outputs[0], softmax.reads[0])
     sizes, zeroes_nan = (shapes[0][-1], shapes[2][-1]), _zeroes_nan(region, softmax, weighing)
-    heads = Heads(q, k, v, order, *sizes, scoring, zeroes_nan)
+    heads = Heads(q, k, v, order, *sizes, dense[1] == rank - 1, scoring, zeroes_nan)
     return heads, inputs[0] | inputs[1] | inputs[2] | translation.operands, shapes[1][-1]
 
 
@@ -122,7 +130,16 @@ def _guarded(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:
         yield from (match | {test.index, node.index} for match in _KEPT(graph, node.input(2)))
 
 
-_TRANSPOSED = rules.optional("Transpose", rules.anything)
+# One product may give queries, keys and values. It is divided before the cut into heads, or after.
+_DIVIDING = ("Slice", "Split")
+_DIVIDED = rules.op("Reshape", rules.either(*map(rules.op, _DIVIDING)))
+_ALL_HEADS = rules.optional("Transpose", rules.op("Reshape"))
+_PICKED = rules.either(
+    rules.op("Gather", _ALL_HEADS, rules.constant),
+    *(rules.op("Squeeze", rules.op(op, _ALL_HEADS)) for op in _DIVIDING),
+)
+_PART = rules.either(rules.op("Transpose", _DIVIDED), _PICKED)
+_TRANSPOSED = rules.optional("Transpose", rules.either(rules.anything, _PART))
 _SCALED = rules.optional("Mul", _TRANSPOSED, _one_number)
 _WEIGHTS = rules.op("Softmax", _scores)
 _KEPT = rules.either(_WEIGHTS, *(rules.op(op, _WEIGHTS, where=is_elementwise) for op in _COPIES))

@@ -34,6 +34,7 @@ class Depthwise:
     epilogue: Epilogue
 
     def bind(self, b: Builder, shape: Sequence[Expr]) -> "BoundDepthwise":
+        b.sums_products = True
         pixels = output_sizes(b, self.windows, shape[2:])
         epilogue = self.epilogue.bind(b, [*shape[:2], *pixels])
         return BoundDepthwise(self.windows, b, shape, pixels, epilogue)

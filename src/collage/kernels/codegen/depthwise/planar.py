@@ -49,6 +49,7 @@ class PlanarDepthwise:
         halo = (last.taps - 1) * last.dilation // last.stride
         pitch = round_up(_STRETCH + halo + b.lanes, b.lanes)
         sums, stage = b.allocate("float32", _STRETCH), b.allocate("float32", last.stride * pitch)
+        b.sums_products = True
         b.launch(divide_up(stretches, at_once), output=shape)
 
         output = b.tensor("output")

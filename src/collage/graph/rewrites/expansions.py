@@ -4,20 +4,19 @@ Only the usual forms are taken apart: in float32, and without a cache of past ke
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from collage.graph.declared import without_declared_sizes
-from collage.graph.fused import is_part, mark
-from collage.graph.graph import Value, op_of
-from collage.graph.host import replace_all
-from collage.graph.simplify import post_order
-from collage.graph.types import inferred_types
+from collage.graph.fused import mark
+from collage.graph.graph import op_of
+from collage.graph.rewrites.draft import Draft, Nodes
 
+_LONGEST_FRAME = 1024  # Beyond it, a fast Fourier transform beats a product.
+_LOWEST = float(np.finfo(np.float32).min)
 _OLDEST_OPSET = 11
 _GIVE_LENGTHS = ("com.microsoft.EmbedLayerNormalization", "ReduceSum")  # one for each of the batch
 
@@ -34,13 +33,10 @@ def _need(condition: object) -> None:
 class _Expansion:
     """The parts of one node, in the making."""
 
-    def __init__(
-        self, node: onnx.NodeProto, values: Mapping[str, Value], makers: Mapping[str, str]
-    ) -> None:
-        self.node, self.values, self.makers = node, values, makers
+    def __init__(self, node: onnx.NodeProto, draft: Draft, makers: Mapping[str, str]) -> None:
+        self.node, self.draft, self.makers = node, draft, makers
         self.attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        self.parts: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self.parts: Nodes = []
 
     def inputs(self, count: int) -> list[str]:
         """Empty for those that are left out. There must be no further ones."""
@@ -48,12 +44,28 @@ class _Expansion:
         return [*self.node.input, *[""] * count][:count]
 
     def dims(self, name: str) -> Sequence[Any]:
-        _need(name and self.values[name].dims)
-        return self.values[name].dims or ()
+        _need(name and self.draft.values[name].dims)
+        return self.draft.values[name].dims or ()
 
     def size(self, name: str, axis: int) -> int:
         _need(isinstance(size := self.dims(name)[axis], int) and size > 0)
         return int(size)
+
+    def array(self, name: str) -> NDArray[Any]:
+        _need(self.draft.values[name].is_constant)
+        return self.draft.values[name].array()
+
+    def whole(self) -> Nodes:
+        """The node with copies of the constants that only it reads, as those will be dropped."""
+        node, constants = onnx.NodeProto(), []
+        node.CopyFrom(self.node)
+        read = {name for part in self.parts for name in part.input}
+        for position, name in enumerate(node.input):
+            if name and name not in read:
+                node.input[position] = own = f"{node.output[0]}/input{position}"
+                tensor = numpy_helper.from_array(self.array(name))
+                constants.append(helper.make_node("Constant", [], [own], value=tensor))
+        return [*constants, node]
 
     def __call__(self, op: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
         """Adds a part. Inputs that are not names become constants."""
@@ -61,8 +73,7 @@ class _Expansion:
         names = [x if isinstance(x, str) else f"{output}/{i}" for i, x in enumerate(inputs)]
         for name, x in zip(names, inputs, strict=True):
             if not isinstance(x, str):
-                array = np.asarray(x, np.float32 if isinstance(x, float) else None)
-                self.constants.append(numpy_helper.from_array(array, name))
+                self.draft.constant(name, np.asarray(x, "f4" if isinstance(x, float) else None))
         name = self.node.name if output == self.node.output[0] else output
         self.parts.append(helper.make_node(op, names, [output], name, **attributes))
         return output
@@ -82,13 +93,6 @@ def _skip_normalization(op: str, parameters: int) -> Callable[[_Expansion], None
 
 def _heads(e: _Expansion, x: str, count: int, size: int, order: Sequence[int]) -> str:
     return e("Transpose", e("Reshape", x, [0, 0, count, size]), perm=order)
-
-
-def _scores(e: _Expansion, queries: str, keys: str, size: int, biases: Sequence[str]) -> str:
-    scores = e("Mul", e("MatMul", queries, keys), e.attributes.get("scale") or size**-0.5)
-    for bias in filter(None, biases):
-        scores = e("Add", scores, bias)
-    return scores
 
 
 def _positions(e: _Expansion, x: str, axis: int) -> str:
@@ -120,9 +124,57 @@ def _attend(
         _heads(e, x, count, width // count, order)
         for x, width, order in zip(tensors, widths, orders, strict=True)
     )
-    weights = e("Softmax", _scores(e, queries, keys, widths[0] // count, biases), axis=3)
-    heads = e("Transpose", e("MatMul", weights, values), perm=orders[0])
-    e("Reshape", heads, [0, 0, widths[2]], output=e.node.output[0])
+    heads = _weighed(e, queries, keys, values, widths[0] // count, biases)
+    e("Reshape", e("Transpose", heads, perm=orders[0]), [0, 0, widths[2]], output=e.node.output[0])
+
+
+def _weighed(
+    e: _Expansion, queries: str, keys: str, values: str, size: int, biases: Sequence[str]
+) -> str:
+    scores = e("Mul", e("MatMul", queries, keys), e.attributes.get("scale") or size**-0.5)
+    for bias in filter(None, biases):
+        scores = e("Add", scores, bias)
+    return e("MatMul", e("Softmax", scores, axis=3), values)
+
+
+def _standard_attention(e: _Expansion) -> None:
+    """Of opset 23. A query whose keys are all masked gives zeros."""
+    *tensors, mask = e.inputs(4)
+    known = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode"}
+    _need(all(name in known or not value for name, value in e.attributes.items()))
+    _need(not any(e.node.output[1:]) and {len(e.dims(x)) for x in tensors} in ({3}, {4}))
+    if is_flat := len(e.dims(tensors[0])) == 3:
+        count = e.attributes["q_num_heads"]
+        _need(count == e.attributes["kv_num_heads"])
+        sizes = [e.size(x, 2) // count for x in tensors]
+        tensors = [
+            _heads(e, x, count, n, (0, 2, 1, 3)) for x, n in zip(tensors, sizes, strict=True)
+        ]
+    else:
+        _need(len({e.size(x, 1) for x in tensors}) == 1)
+        sizes = [e.size(tensors[0], 3)]
+    bias = _bias(e, mask, 1 if is_flat else 2)
+    keys = e("Transpose", tensors[1], perm=(0, 1, 3, 2))
+    result = _weighed(e, tensors[0], keys, tensors[2], sizes[0], [bias])
+    if mask:
+        result = e("Where", e("Greater", e("ReduceMax", bias, [-1]), _LOWEST), result, 0.0)
+    if is_flat:
+        e("Reshape", e("Transpose", result, perm=(0, 2, 1, 3)), [0, 0, count * sizes[2]])
+    e.parts[-1].output[0] = e.node.output[0]
+
+
+def _bias(e: _Expansion, mask: str, axis: int) -> str:
+    """For its mask and for causality. `axis` counts the positions of its queries and keys."""
+    bias = ""
+    if mask:
+        dtype = e.draft.values[mask].dtype
+        _need(dtype in (np.bool_, np.float32))
+        bias = e("Where", mask, 0.0, _LOWEST) if dtype == np.bool_ else e("Max", mask, _LOWEST)
+    if e.attributes.get("is_causal"):
+        queries, keys = (_positions(e, x, axis) for x in e.node.input[:2])
+        is_future = e("Less", e("Unsqueeze", queries, [1]), keys)
+        bias = e("Where", is_future, _LOWEST, bias or 0.0)
+    return bias
 
 
 def _projected_attention(e: _Expansion) -> None:
@@ -160,7 +212,23 @@ def _channel_split(e: _Expansion) -> None:
         e("Slice", x, [end - width], [end], [1], output=output)
 
 
+def _short_time_fourier(e: _Expansion) -> None:
+    """A convolution with each frequency's windowed cosine and sine."""
+    signal, step, window, length = e.inputs(4)
+    _need((window or length) and tuple(e.dims(signal)[2:]) in ((), (1,)))
+    taper = e.array(window) if window else np.ones(e.array(length).item())
+    _need(0 < (size := len(taper)) <= _LONGEST_FRAME)
+    transform = np.fft.rfft if e.attributes.get("onesided", 1) else np.fft.fft
+    waves = transform(np.diag(taper.astype(np.float64)), axis=0)
+    filters = np.stack([waves.real, waves.imag], axis=1).reshape(-1, 1, size).astype(np.float32)
+    spectra = e("Conv", e("Reshape", signal, [0, 1, -1]), filters, strides=[e.array(step).item()])
+    frames = e("Transpose", spectra, perm=(0, 2, 1))
+    e("Reshape", frames, [0, 0, len(waves), 2], output=e.node.output[0])
+
+
 _EXPANSIONS: Mapping[str, Callable[[_Expansion], None]] = {
+    "Attention": _standard_attention,
+    "STFT": _short_time_fourier,
     "Split": _channel_split,
     "com.microsoft.Attention": _projected_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
@@ -171,26 +239,19 @@ _EXPANSIONS: Mapping[str, Callable[[_Expansion], None]] = {
 }
 
 
-def expand_fused_ops(model: onnx.ModelProto, folder: Path) -> None:
-    graph = model.graph
-    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    if opset < _OLDEST_OPSET or not any(op_of(node) in _EXPANSIONS for node in graph.node):
-        return
-    types = inferred_types(without_declared_sizes(model), folder)
-    values = {name: Value(name, type_proto) for name, type_proto in types.items()}
-    makers = {name: op_of(node) for node in graph.node for name in node.output}
-    makers |= {value.name: "" for value in graph.input}
-    nodes, constants = [], []
-    for node in graph.node:
+def expand_fused_ops(draft: Draft, nodes: Nodes) -> Nodes:
+    if draft.opsets.get("", 0) < _OLDEST_OPSET:
+        return nodes
+    makers = {name: op_of(node) for node in nodes for name in node.output}
+    makers |= {value.name: "" for value in draft.model.graph.input}
+    result: Nodes = []
+    for node in nodes:
         try:
-            _need(op_of(node) in _EXPANSIONS and values[node.input[0]].dtype == np.float32)
-            _EXPANSIONS[op_of(node)](expansion := _Expansion(node, values, makers))
+            _need(op_of(node) in _EXPANSIONS and draft.values[node.input[0]].dtype == np.float32)
+            _EXPANSIONS[op_of(node)](expansion := _Expansion(node, draft, makers))
+            mark(expansion.parts, expansion.whole())
         except _RareForm:
-            nodes.append(node)
+            result.append(node)
         else:
-            mark(expansion.parts, node)
-            nodes += expansion.parts
-            constants += expansion.constants
-    graph.initializer.extend(constants)
-    if any(map(is_part, nodes)):
-        replace_all(graph.node, post_order(nodes, [output.name for output in graph.output]))
+            result += expansion.parts
+    return result

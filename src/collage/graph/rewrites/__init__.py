@@ -1,0 +1,27 @@
+"""Rewrites a model into the forms that kernels take. The host alone still runs it as it came.
+
+Plans name the nodes that result, so a change to what a rewrite does needs a new key in the plan.
+"""
+
+from pathlib import Path
+
+import onnx
+
+from collage.graph.rewrites.copies import drop_copies
+from collage.graph.rewrites.draft import Draft
+from collage.graph.rewrites.expansions import expand_fused_ops
+from collage.graph.rewrites.half import widen_float16
+from collage.graph.rewrites.sizes import fold_sizes, inline_decided_branches
+
+_MOST_ROUNDS = 6  # What one round folds may prove further sizes.
+
+
+def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
+    draft = Draft(model, folder)
+    for _ in range(_MOST_ROUNDS):
+        if not draft.apply(fold_sizes) | draft.apply(inline_decided_branches):
+            break
+    draft.apply(widen_float16)
+    draft.apply(drop_copies)
+    draft.apply(expand_fused_ops, fold=False)  # An op that lacks a part cannot be fused again.
+    return draft

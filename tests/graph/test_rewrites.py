@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from collage.graph.extract import source_model, whole_model
+from collage.graph.host import literal_session
+from collage.graph.prepare import open_model, prepare
+from tests.nets import Net, noise
+
+
+def rewritten(model, samples, folder, freeze=False):
+    """The ops that are left for the first sample, after checking the answers on all."""
+    opened = open_model(model, folder)
+    graph = prepare(opened, samples[:1], threads=1, freeze=freeze, rewrite=True)
+    session, original = (literal_session(own, folder) for own in (whole_model(graph), model))
+    for feeds in samples:
+        for found, expected in zip(
+            session.run(None, feeds), original.run(None, feeds), strict=True
+        ):
+            np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+    assert source_model(graph).graph.node == opened.proto.graph.node
+    return [node.op for node in graph.nodes]
+
+
+def size(net, x, axis):
+    return net.Unsqueeze(net.Gather(net.Shape(x), axis), [0])
+
+
+def tokens(net, name="x"):
+    return net.input(name, noise(2, 5, 12), ["batch", "length", 12])
+
+
+TOKENS = [{"x": noise(*shape, 12)} for shape in [(2, 5), (1, 1), (3, 7)]]
+
+
+def test_copies_go_unless_they_are_outputs(tmp_path):
+    net = Net()
+    x = net.Relu(net.Cast(net.Identity(tokens(net)), to=TensorProto.FLOAT))
+    model = net.model(net.Identity(net.Identity(x)), net.Cast(x, to=TensorProto.DOUBLE))
+    assert sorted(rewritten(model, TOKENS, tmp_path)) == ["Cast", "Identity", "Relu"]
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_a_reshape_that_keeps_open_sizes_gets_a_constant(allowzero, tmp_path):
+    net = Net()
+    y = x = tokens(net)
+    for _ in range(8):  # Each shape is proven only by the one before.
+        half = net.Div(size(net, y, -1), [2])
+        cut = net.Concat(size(net, x, 0), size(net, y, 1), [2], half, axis=0)
+        heads = net.Reshape(net.MatMul(y, noise(12, 12) / 4), cut, allowzero=allowzero)
+        y = net.Reshape(heads, net.Concat(net.Shape(heads, end=2), [12], axis=0))
+    assert set(rewritten(net.model(y), TOKENS, tmp_path)) == {"MatMul", "Reshape"}
+
+
+def test_two_sizes_of_one_name_are_not_taken_to_be_equal(tmp_path):
+    net = Net()
+    x, other = tokens(net), tokens(net, "other")
+    model = net.model(net.Reshape(x, net.Concat(size(net, other, 0), [-1], axis=0)))
+    samples = [net.feeds, {"x": noise(4, 3, 12), "other": noise(2, 3, 12)}]
+    assert "Shape" in rewritten(model, samples, tmp_path)
+
+
+def test_work_on_a_constant_is_done_once_though_the_batch_is_open(tmp_path):
+    net = Net()
+    x = net.input("x", noise(1, 3, 8, 8), ["batch", 3, 8, 8])
+    sizes = net.Concat([1, 3], net.Slice(net.Shape(x), [2], [4]), axis=0)
+    model = net.model(net.Add(x, net.Resize(noise(1, 3, 4, 4), "", "", sizes, mode="cubic")))
+    assert rewritten(model, [net.feeds, {"x": noise(2, 3, 8, 8)}], tmp_path) == ["Add"]
+
+
+def test_a_gemm_on_flattened_rows_becomes_a_product(tmp_path):
+    net = Net()
+    x = tokens(net)
+    flat = net.Gemm(net.Reshape(x, [-1, 12]), noise(12, 7), noise(7))
+    model = net.model(net.Reshape(flat, net.Concat(net.Shape(x, end=2), [7], axis=0)))
+    assert rewritten(model, TOKENS, tmp_path) == ["MatMul", "Add"]
+
+
+def test_a_branch_that_frozen_sizes_decide_is_inlined(tmp_path):
+    def branch(op):
+        node = helper.make_node(op, ["x", "own"], ["result"])
+        own = helper.make_tensor("own", TensorProto.FLOAT, [], [3.0])
+        return helper.make_graph(
+            [node], op, [], [helper.make_empty_tensor_value_info("result")], [own]
+        )
+
+    net = Net()
+    is_long = net.Greater(net.Gather(net.Shape(tokens(net)), 1), 4)
+    bodies = {"then_branch": branch("Add"), "else_branch": branch("Mul")}
+    model = net.model(
+        net.Relu(net.Sub(net.If(is_long, **bodies), net.If(net.Not(is_long), **bodies)))
+    )
+    assert "If" in rewritten(model, TOKENS, tmp_path)
+    assert {*rewritten(model, TOKENS[:1], tmp_path, freeze=True)} == {"Add", "Mul", "Sub", "Relu"}
