@@ -92,3 +92,21 @@ def test_a_branch_that_frozen_sizes_decide_is_inlined(tmp_path):
     )
     assert "If" in rewritten(model, TOKENS, tmp_path)
     assert {*rewritten(model, TOKENS[:1], tmp_path, freeze=True)} == {"Add", "Mul", "Sub", "Relu"}
+
+
+@pytest.mark.parametrize(
+    ("padding", "settings", "is_folded"),
+    [
+        ([[0, 0, 1, 0, 2, 0]], {"pads": [1, 0]}, False),
+        ([[0, 0, 1, 0, 0, 2]], {"pads": [1, 0]}, True),
+        ([[0, 0, 0, 0, 0, 1], 0.0], {"auto_pad": "VALID", "strides": [2]}, True),
+        ([[0, 0, 1, 0, 0, 2], 1.0], {}, False),
+        ([[0, 0, -1, 0, 0, 2]], {}, False),
+        ([[0, 0, 1, 0, 0, 2]], {"auto_pad": "SAME_UPPER"}, False),
+    ],
+)
+def test_a_convolution_takes_over_a_pad_of_zeros(padding, settings, is_folded, tmp_path):
+    net = Net()
+    padded = net.Pad(net.input("x", noise(2, 4, 9)), *padding)
+    model = net.model(net.Conv(padded, noise(3, 4 + padding[0][4], 3), **settings))
+    assert ("Pad" not in rewritten(model, [net.feeds], tmp_path)) == is_folded

@@ -1,4 +1,4 @@
-"""Chains and means in the host's blocked layout, behind a convolution that stays on the host."""
+"""Chains, pools and means in the host's blocks, behind a convolution that stays on the host."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,7 @@ import pytest
 
 import collage
 from collage.plan.machine import this_isa
+from tests.kernels.harness import assert_agrees, kernel
 from tests.nets import Net, noise, on_host
 
 BLOCK = this_isa().block
@@ -15,7 +16,7 @@ NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floo
 
 
 def conv(net, x, blocks, stride=1):
-    weights = noise(blocks * BLOCK, 2 * BLOCK, 1, 1) / 4
+    weights = noise(round(blocks * BLOCK), 2 * BLOCK, 1, 1) / 4
     return net.Conv(x, weights, strides=[stride] * 2, kernel_shape=[1, 1])
 
 
@@ -44,6 +45,24 @@ def averaged(net, x):
     return net.ReduceMean(conv(net, x, 3), [2, 3], keepdims=0)
 
 
+def with_spare_channels(net, x):
+    y = conv(net, x, 1.5)
+    return net.Mul(net.Log(net.Add(net.Abs(y), 1.0)), net.GlobalAveragePool(y))
+
+
+def joined_across_blocks(net, x):
+    coarse = net.Resize(conv(net, x, 1.5, 2), "", np.float32([1, 1, 2, 2]), **NEAREST)
+    part = net.Slice(conv(net, x, 2.5), [3], [-1], [1])
+    return net.Concat(conv(net, x, 1.5), coarse, part, axis=1)
+
+
+def pooled(op, blocks=1.5, **attributes):
+    def layer(net, x):
+        return net.Neg(getattr(net, op)(conv(net, x, blocks), kernel_shape=[2, 3], **attributes))
+
+    return layer
+
+
 @pytest.mark.parametrize(
     ("layer", "blocked"),
     [
@@ -52,7 +71,13 @@ def averaged(net, x):
         (masked, "mul"),
         (averaged, "reducemean"),
         (tripled, ""),
-        (lambda net, x: joined(net, x, start=3), ""),
+        (lambda net, x: joined(net, x, start=3), "concat"),
+        (with_spare_channels, "mul globalaveragepool"),
+        (joined_across_blocks, "concat"),
+        (pooled("MaxPool", auto_pad="SAME_UPPER"), "neg"),
+        (pooled("MaxPool", pads=[1, 1, 0, 2], strides=[2, 2]), "neg"),
+        (pooled("AveragePool", pads=[1, 1, 0, 2], strides=[1, 2]), "neg"),
+        (pooled("AveragePool", pads=[1, 1, 1, 1], count_include_pad=1), "neg"),
     ],
 )
 def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
@@ -65,6 +90,7 @@ def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
     assert regions
     ends = {region.nodes[-1].rstrip("0123456789") for region in regions if region.variant}
     assert ends == set(blocked.split())
+    assert not [r for r in result.plan.regions if r.backend == "ort" and "pool" in str(r.nodes)]
     if layer in (gated, joined):  # One reorder on the way in, and one on the way out.
         ops = [node.op_type for node in onnx.load(tmp_path / "bundle/model.onnx").graph.node]
         assert ops.count("ReorderInput") + ops.count("ReorderOutput") <= 2 + 2 * (layer is gated)
@@ -74,3 +100,38 @@ def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
         feeds = {"x": noise(batch, 2 * BLOCK, *pixels)}
         (actual,), (expected,) = session.run(None, feeds), on_host(model, feeds)
         np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+def test_a_pointwise_layer_reads_the_pieces_of_a_concat(variant):
+    def feeds_for(batch, height, width):
+        shapes = {"x": (3, 2), "coarse": (1, 1), "y": (2, 2)}
+        return {k: noise(batch, c * BLOCK, n * height, n * width) for k, (c, n) in shapes.items()}
+
+    net = Net()
+    x, coarse, y = (
+        net.input(name, array, [None, array.shape[1], None, None])
+        for name, array in feeds_for(1, 3, 4).items()
+    )
+    fine = net.Resize(coarse, "", np.float32([1, 1, 2, 2]), **NEAREST)
+    whole = net.Concat(net.Slice(x, [BLOCK], [3 * BLOCK], [1]), fine, y, axis=1)
+    model = net.model(net.Relu(net.Conv(whole, noise(2 * BLOCK, 5 * BLOCK, 1, 1))))
+    inputs = [feeds_for(*sizes) for sizes in [(1, 3, 4), (3, 1, 1), (2, 19, 23)]]
+    with kernel(model, net.feeds, "product", variant) as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], 2e-6)
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_a_layer_with_few_filters_reads_the_blocks(op, tmp_path):
+    net, channels = Net(), 3 * BLOCK // 2
+    x = net.input("x", noise(1, 2 * BLOCK, 6, 8), ["batch", 2 * BLOCK, "height", "width"])
+    weights = noise(3, channels, 2, 2) if op == "Conv" else noise(channels, 3, 2, 2)
+    last = getattr(net, op)(conv(net, x, 1.5), weights / 8, strides=[2, 2])
+    model = net.model(net.Sigmoid(last))
+    plan = collage.partition(model, inputs=net.feeds, **PLACING | {"pin": {}})
+    assert plan.regions[-1].variant["blocked"] == 2
+    collage.build(model, plan).save(tmp_path)
+    assert "ReorderOutput" not in {n.op_type for n in onnx.load(tmp_path / "model.onnx").graph.node}
+    feeds = {"x": noise(2, 2 * BLOCK, 23, 40)}
+    found = collage.load(tmp_path, strict=True).run(None, feeds)
+    np.testing.assert_allclose(found, on_host(model, feeds), atol=1e-5)

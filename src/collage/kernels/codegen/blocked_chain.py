@@ -1,7 +1,7 @@
 """A chain between convolutions, in the host's blocked layout, which saves the reorders around it.
 
-A vector is one pixel of a block of channels. Views may cut and join whole blocks, and repeat
-pixels. They are read where they lie.
+A vector is one pixel of a block of channels. Views may cut and join channels, and repeat pixels.
+They are read where they lie. Only one that cuts blocks is gathered, a row at a time.
 """
 
 from collections.abc import Sequence
@@ -42,6 +42,14 @@ class BlockedChain:
             views[i].sizes if i in views else access.sizes(b, 4)
             for i, access in enumerate(self.operands)
         ]
+        for i in views:
+            sizes[i] = [
+                sizes[i][0],
+                b.let(divide_up(sizes[i][1], b.lanes) * b.lanes),
+                *sizes[i][2:],
+            ]
+        cutting = (i for i, view in enumerate(self.views) if view and view.cuts_blocks)
+        gathered = {i: b.allocate("float32", sizes[i][3] * b.lanes) for i in cutting}
         batch, channels, height, width = shape = broadcast_shape(b, sizes)
         for access, own in zip(self.operands, sizes, strict=True):
             b.require(equal(own[1], channels if access.varies else 1))
@@ -59,9 +67,13 @@ class BlockedChain:
             for i, (access, own) in enumerate(zip(self.operands, sizes, strict=True)):
                 pairs = zip((image, block * b.lanes, y), own, strict=False)
                 place = [b.let(choose(equal(size, 1), 0, at)) for at, size in pairs]
-                start, shift = (
-                    views[i].blocked_row(place) if i in views else (_row(b, access, own, place), 0)
-                )
+                if i in gathered:
+                    views[i].gather_blocked_row(place, gathered[i])
+                    start, shift = gathered[i], 0
+                elif i in views:
+                    start, shift = views[i].blocked_row(place)
+                else:
+                    start, shift = _row(b, access, own, place), 0
                 starts.append(start)
                 shifts.append(b.let(choose(equal(own[3], 1), _NO_COLUMN, shift)))
             output = b.tensor("output").at(row * width * b.lanes)

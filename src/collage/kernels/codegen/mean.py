@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder, divide, equal
 from collage.kernels.codegen.vector import converted, splat
+from collage.kernels.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,9 @@ class GlobalMean:
 
     def emit(self, b: Builder) -> None:
         batch, channels, height, width = b.shape("input", 4)
-        b.require(equal(channels, self.channels), height * width > 0)
-        shape = [batch, channels, *[1, 1] * self.keeps_axes]
-        b.launch(batch * (self.channels // b.lanes), output=shape)
+        blocks = ceil_div(self.channels, b.lanes)
+        b.require(equal(channels, blocks * b.lanes), height * width > 0)
+        b.launch(batch * blocks, output=[batch, self.channels, *[1, 1] * self.keeps_axes])
 
         total, pairs = b.variable(splat(b, 0.0)), b.let(divide(width, 2))
         with b.loop(height) as y:
@@ -31,4 +32,6 @@ class GlobalMean:
                 part.set(part.get() + (row + x * b.lanes).load())
             total.set(total.get() + part.get())
         mean = total.get() / splat(b, converted(height * width, "float32"))
-        (b.tensor("output") + b.task * b.lanes).store(mean)
+        image, block = b.split(b.task, [0, blocks])
+        target = b.tensor("output") + image * self.channels + block * b.lanes
+        target.store(mean, b.mask(0, self.channels - block * b.lanes))

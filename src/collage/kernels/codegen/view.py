@@ -19,8 +19,10 @@ from collage.kernels.codegen.builder import (
     equal,
     least,
     most,
+    remainder,
     strides_of,
 )
+from collage.kernels.codegen.vector import select
 
 FAR = 1 << 40  # past the end of any axis
 LONGEST_RESIZED = 1 << 22  # Beyond this, the host's float coordinates are inexact.
@@ -49,6 +51,7 @@ class View:
 
     pieces: tuple[Piece, ...]
     axis: int = 0
+    cuts_blocks: bool = False  # of channels, where it is read in the host's blocked layout
 
 
 class _BoundPiece:
@@ -108,6 +111,21 @@ class BoundView:
         for (other, own), low in zip(rows[1:], self._bounds[1:], strict=False):
             row, shift = b.either(channel >= low, other, row), choose(channel >= low, own, shift)
         return row, b.let(shift)
+
+    def gather_blocked_row(self, place: Sequence[Expr], into: Pointer) -> None:
+        """Likewise where the pieces cut blocks: a vector has lanes from two blocks of each."""
+        b, lanes, (image, channel, y) = self._b, self._b.lanes, place
+        for piece, low, high in zip(self._pieces, self._bounds, self._bounds[1:], strict=False):
+            with b.when(all_of(channel + lanes > low, channel < high)), b.loop(2) as half:
+                turn = b.let(remainder(channel - low + piece.slices[1].start + lanes, lanes))
+                first = b.let(most(low - channel, half * (lanes - turn)))
+                end = b.let(least(high - channel, (half + 1) * lanes - turn))
+                skipped = b.let(half * lanes - turn)  # lanes in front of the block's first channel
+                row = piece.blocked_row([image, channel - low + skipped, y]).at(0 - skipped)
+                mask, repeat = b.mask(first, end), piece.slices[3].repeat
+                with b.when(first < end), b.loop(self.sizes[3]) as x:
+                    value, target = (row + divide(x, repeat) * lanes).load(mask), into + x * lanes
+                    target.store(select(b, mask, value, target.load()))
 
     def copy(self, place: Sequence[Expr], first: Expr, count: Expr, into: Pointer) -> None:
         """Part of the row at `place`, which broadcasts: it may have more axes, and longer ones."""

@@ -6,8 +6,6 @@ offered in that alone, as the host would leave it for that.
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from collage import rules
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
@@ -17,7 +15,7 @@ from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.mean import GlobalMean
 from collage.kernels.codegen.program import Program
-from collage.kernels.codegen.view import AxisSlice, Piece, View
+from collage.kernels.codegen.view import View
 from collage.kernels.family import (
     Call,
     Family,
@@ -28,12 +26,13 @@ from collage.kernels.family import (
     shape_of,
     supported,
 )
-from collage.kernels.matching.blocks import follows_convolution, has_whole_blocks
+from collage.kernels.matching.blocked_view import in_blocks
+from collage.kernels.matching.blocks import follows_convolution, has_proven_blocks
 from collage.kernels.matching.destination import destination_of, with_destinations
 from collage.kernels.matching.epilogue import accesses, blocked_epilogue
+from collage.kernels.matching.pools import is_mean_of_pixels, need_unblocked_on_host
 from collage.kernels.matching.translate import Translation, is_elementwise, is_row_wise
 from collage.kernels.matching.view import moves, view_of
-from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 
@@ -67,30 +66,22 @@ def _views(
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
-    if _is_mean_of_pixels(region.nodes[0]):
+    if is_mean_of_pixels(region.nodes[0]):
         return _mean_call(region, target)
     return (_blocked_call if knobs.get("blocked") else _plain_call)(region, target)
 
 
-def _is_mean_of_pixels(node: Node) -> bool:
-    if node.op != "ReduceMean" or len(node.reads[0].dims or ()) != 4:
-        return False
-    stated = node.input(1)
-    axes = stated.array() if stated and stated.is_constant else node.attributes.get("axes", ())
-    return sorted(axis % 4 for axis in np.ravel(axes)) == [2, 3]
-
-
 def _mean_call(region: Region, target: Target) -> Call:
     node, data = region.nodes[0], region.nodes[0].reads[0]
-    need(len(region) == 1 and has_whole_blocks(data, target.instructions), "it cannot be blocked")
-    need(follows_convolution(region.graph, node), "its input is not in blocks")
+    need(len(region) == 1, "it is not one mean")
+    need_unblocked_on_host(region.graph, node, target.instructions)
     kernel = GlobalMean(shape_of(data)[1], bool(node.attributes.get("keepdims", 1)))
     return Call(kernel, {"input": data}, {"output": only_output(region)}, frozenset({"input"}))
 
 
 def _blocked_call(region: Region, target: Target) -> Call:
     isa, result = target.instructions, only_output(region)
-    need(has_whole_blocks(result, isa), "it cannot be blocked")
+    need(has_proven_blocks(result, isa), "it cannot be blocked")
     moved = {node.name: node for node in region.nodes if moves(node)}
     nodes, translation = [n for n in region.nodes if n.name not in moved], Translation()
     translation.add(nodes)
@@ -98,26 +89,12 @@ def _blocked_call(region: Region, target: Target) -> Call:
     epilogue, operands, blocked = blocked_epilogue(translation, (), result, result, isa)
     need(any(len(shapes[0]) == 4 for shapes in translation.shapes), "a constant decides its rank")
     views, inputs = _views(operands, moved)
-    pieces = [piece for view in views if view for piece in view.pieces]
-    for view in filter(None, views):
-        need(view.axis == 1 or not view.pieces[1:], "it does not join channels")
-        need(all(_keeps_blocks(piece, inputs, isa) for piece in view.pieces), "it cuts blocks")
-    blocked = blocked.intersection(inputs) | {"output", *(piece.name for piece in pieces)}
+    views = tuple(view and in_blocks(view, inputs, isa) for view in views)
+    pieces = (piece.name for view in views if view for piece in view.pieces)
     kernel = BlockedChain(epilogue.program, epilogue.operands, views)
-    return Call(kernel, inputs, {"output": result}, blocked)
-
-
-def _keeps_blocks(piece: Piece, inputs: Mapping[str, Operand], isa: Isa) -> bool:
-    if len(piece.slices) != 4:
-        return False
-    tensor, (_, channels, rows, columns) = inputs[piece.name], piece.slices
-    assert isinstance(tensor, Value)
-    kept = range(shape_of(tensor)[1])[channels.start : channels.end]
-    whole = [AxisSlice(0), AxisSlice(1, channels.start, channels.end)]
-    whole += [AxisSlice(2, repeat=rows.repeat), AxisSlice(3, repeat=columns.repeat)]
-    is_aligned = len(kept) > 0 and kept.start % isa.lanes == kept.stop % isa.lanes == 0
-    is_plain = list(piece.slices) == whole and columns.repeat.bit_count() == 1
-    return is_plain and is_aligned and has_whole_blocks(tensor, isa)
+    return Call(
+        kernel, inputs, {"output": result}, blocked.intersection(inputs) | {"output", *pieces}
+    )
 
 
 def _plain_call(region: Region, target: Target) -> Call:
@@ -153,7 +130,7 @@ def _plain_call(region: Region, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    if _is_mean_of_pixels(region.nodes[0]):
+    if is_mean_of_pixels(region.nodes[0]):
         _mean_call(region, target)
         return [{"blocked": 1}]
     _plain_call(region, target)
@@ -183,6 +160,6 @@ def _with_residual_sums(rule: rules.Rule) -> rules.Rule:
 
 _RULE = rules.union(
     with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves))),
-    rules.pattern(rules.op("ReduceMean", where=_is_mean_of_pixels)),
+    rules.op_predicate(is_mean_of_pixels),
 )
 FAMILY = Family("chain", _RULE, _variants, _call)

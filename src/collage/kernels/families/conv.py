@@ -31,7 +31,7 @@ from collage.kernels.family import (
     supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
-from collage.kernels.matching.blocks import blocked_channels
+from collage.kernels.matching.blocks import blocked_channels, follows_convolution
 from collage.kernels.matching.depthwise import is_depthwise
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
 from collage.kernels.matching.product import is_pointwise, need_whole_images
@@ -43,6 +43,7 @@ from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _OPS = ("Conv", "ConvTranspose")
+_INPUT_ALONE = 2  # of the knob `blocked`
 _WINOGRAD_DEPTH = 64  # channels times taps, from which its savings likely pay for its transforms
 
 
@@ -83,24 +84,27 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     own = problem = _problem(node)
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
     channels, filters = (knobs["blocked"] and blocked_channels(v, isa) for v in (data, result))
+    if reads_blocks := knobs["blocked"] == _INPUT_ALONE:
+        need(channels and problem.groups == 1, "it cannot be blocked")
+        filters = problem.filters
     if filters and problem.groups == 1:
         problem = replace(problem, channels=channels or problem.channels, filters=filters)
     layout = problem.layout(knobs, isa.lanes)
-    need(not knobs["blocked"] or layout.filters % isa.lanes == 0, "it cannot be blocked")
+    need(knobs["blocked"] != 1 or layout.filters % isa.lanes == 0, "it cannot be blocked")
     prologue = Translation(data)
     prologue.add(before)
     program = prologue.program(node.reads[0])
     need(not prologue.operands and not program.reductions, "what precedes it is not unary")
     translation, output = Translation(result), only_output(region)
     add_bias(translation, node)
-    if knobs["blocked"]:
+    if knobs["blocked"] == 1:
         epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
         blocked |= (
             {"input", "output"} if channels and layout.channels % isa.lanes == 0 else {"output"}
         )
     else:
         epilogue = epilogue_of(translation, after, result, output)
-        operands, blocked = translation.operands, frozenset()
+        operands, blocked = translation.operands, frozenset({"input"} if reads_blocks else ())
     matrix = Matrix(constant_weights(node), *((1, 0) if node.op == "Conv" else (0, 1)))
     micro = micro_kernel_for(
         knobs["micro_kernel"], isa, None if layout.transformed_axes else matrix
@@ -146,7 +150,9 @@ def _winograd_variants(region: Region, problem: Problem, target: Target) -> list
     try:
         _call(region, {**plain[0], "blocked": 1}, target)
     except Unsupported:
-        return plain
+        is_near = follows_convolution(region.graph, region.nodes[0])
+        reading = [{**knobs, "blocked": _INPUT_ALONE} for knobs in tilings[: 2 * is_near]]
+        return [*supported(reading, lambda knobs: _call(region, knobs, target)), *plain]
     return [*({**knobs, "blocked": 1} for knobs in tilings), plain[0]]
 
 

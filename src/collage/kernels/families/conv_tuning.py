@@ -5,7 +5,7 @@
 - `tile`: Winograd's outputs and taps on each axis, such as `4/3,4/3`. `1/1` transforms nothing.
 - `late`: defer the filters' transform along the last axis to run time.
 - `units`: how much of the output one block holds.
-- `blocked`: work in the host's blocked layout.
+- `blocked`: 1 to work in the host's blocked layout, and 2 only to read it, for too few filters.
 - `rung`, `conditioned`: the precision if it is lowered, and whether the rows are conditioned.
 """
 

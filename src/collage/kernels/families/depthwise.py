@@ -1,11 +1,11 @@
-"""Offers depthwise Conv, with the element-wise nodes behind it.
+"""Offers depthwise Conv, and pools whose channels do not fill blocks, with their epilogues.
 
 The knob `blocked` says whether to work in the host's blocked layout.
 """
 
 from collage import rules
 from collage.graph.region import Region
-from collage.kernels.codegen.depthwise.blocked import BlockedDepthwise
+from collage.kernels.codegen.depthwise.blocked import BlockedDepthwise, Depthwise
 from collage.kernels.codegen.depthwise.planar import PlanarDepthwise
 from collage.kernels.family import (
     Call,
@@ -20,13 +20,31 @@ from collage.kernels.family import (
 from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
 from collage.kernels.matching.blocks import blocked_channels
 from collage.kernels.matching.depthwise import DEPTHWISE, MOST_TAPS, blocked_part, is_depthwise
-from collage.kernels.matching.epilogue import epilogue_of
+from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.pools import POOLS, need_unblocked_on_host, pool_of
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.windows import windows_of
 from collage.plan.target import Target
 
 
+def _pool_call(region: Region, target: Target) -> Call:
+    (node, *after), isa, output = region.nodes, target.instructions, only_output(region)
+    need_unblocked_on_host(region.graph, node, isa)
+    pool, windows = pool_of(node)
+    need(windows[1].taps <= MOST_TAPS, "its window is too large")
+    result, data = node.outputs[0], node.reads[0]
+    epilogue, inputs, blocked = blocked_epilogue(Translation(result), after, result, output, isa)
+    kernel = BlockedDepthwise(
+        blocked_channels(data, isa), Depthwise(tuple(windows), epilogue, pool)
+    )
+    return Call(
+        kernel, {"input": data, **inputs}, {"output": output}, blocked | {"input", "output"}
+    )
+
+
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if region.nodes[0].op in POOLS:
+        return _pool_call(region, target)
     _, node, after = anchor_of(region, ("Conv",))
     need(is_depthwise(node), "it is not depthwise")
     data, weights, output = node.reads[0], constant_weights(node), only_output(region)
@@ -52,8 +70,9 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    kinds = [{"blocked": 1}], [{"blocked": 0}]
+    kinds = [[{"blocked": 1}], *[[{"blocked": 0}]] * (region.nodes[0].op not in POOLS)]
     return interleaved(kinds, lambda knobs: _call(region, knobs, target))
 
 
-FAMILY = Family("depthwise", rules.fuse(rules.pattern(DEPTHWISE), is_elementwise), _variants, _call)
+_ANCHORS = rules.pattern(rules.either(DEPTHWISE, *map(rules.op, POOLS)))
+FAMILY = Family("depthwise", rules.fuse(_ANCHORS, is_elementwise), _variants, _call)

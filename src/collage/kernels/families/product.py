@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
+from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
@@ -40,6 +41,7 @@ from collage.kernels.family import (
     supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of
+from collage.kernels.matching.blocked_view import joined
 from collage.kernels.matching.depthwise import DEPTHWISE
 from collage.kernels.matching.destination import destination_of, with_destinations
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
@@ -84,7 +86,8 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     depth, columns = sides_of(node, isa)
     need(depth and columns, "it cannot be blocked")
     prologue, inputs = prologue_of(before, node, isa)
-    need(inputs["input"] in region.inputs, "its input is constant")
+    images = {name for name, operand in inputs.items() if isinstance(operand, Value)}
+    need(all(inputs[name] in region.inputs for name in images - {"gate"}), "its input is constant")
     translation, output = Translation(result := node.outputs[0]), only_output(region)
     add_bias(translation, node)
     epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
@@ -96,7 +99,7 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     else:
         kernel, weights = _packed_gemm(region, prologue, Output(columns, epilogue), knobs, isa)
     inputs = {**inputs, **weights, **operands}
-    return Call(kernel, inputs, {"output": output}, blocked | {"input", "gate", "output"})
+    return Call(kernel, inputs, {"output": output}, blocked | images | {"output"})
 
 
 def _packed_gemm(
@@ -192,7 +195,7 @@ def _anchors() -> rules.Rule:
             rules.op("Gemm", rules.anything, rules.constant),
             rules.op(
                 "Conv",
-                rules.either(rules.anything, activated, gated),
+                rules.either(rules.anything, activated, gated, joined),
                 rules.constant,
                 where=is_pointwise,
             ),

@@ -24,10 +24,10 @@ def blocked_channels(value: Value, isa: Isa) -> int:
     return round_up(channels, isa.block) if can_pad or channels % isa.block == 0 else 0
 
 
-def has_whole_blocks(value: Value, isa: Isa) -> bool:
-    """With no spare channels, and so many in every call."""
-    channels = blocked_channels(value, isa)
-    return bool(channels) and value.dtype == np.float32 and (value.dims or ())[1:2] == (channels,)
+def has_proven_blocks(value: Value, isa: Isa) -> bool:
+    """It can be in the blocked layout, and has the same channels in every call."""
+    is_blocked = bool(blocked_channels(value, isa)) and value.dtype == np.float32
+    return is_blocked and (value.dims or ())[1:2] == shape_of(value)[1:2]
 
 
 def follows_convolution(graph: Graph, node: Node) -> bool:

@@ -8,9 +8,11 @@ from collage.graph.graph import Node, Value
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.family import Operand, need, shape_of
 from collage.kernels.matching.anchor import constant_weights
+from collage.kernels.matching.blocked_view import in_blocks
 from collage.kernels.matching.blocks import blocked_channels
 from collage.kernels.matching.depthwise import blocked_part
 from collage.kernels.matching.translate import Translation
+from collage.kernels.matching.view import moves, view_of
 from collage.kernels.matching.weights import Matrix
 from collage.plan.machine import Isa
 
@@ -57,7 +59,7 @@ def add_gemm_terms(translation: Translation, node: Node) -> None:
 def prologue_of(
     before: Sequence[Node], node: Node, isa: Isa
 ) -> tuple[Prologue, dict[str, Operand]]:
-    """For the nodes in front of a blocked pointwise convolution. `input` is among its inputs."""
+    """For the nodes in front of a blocked pointwise convolution."""
     strides = tuple(node.attributes.get("strides", (1, 1)))
     if not before:
         return Prologue(strides), {"input": node.reads[0]}
@@ -65,6 +67,12 @@ def prologue_of(
         need(all(blocked_channels(value, isa) for value in gated), "it cannot be blocked")
         return Prologue(strides, is_gated=True), {"input": gated[0], "gate": gated[1]}
     need(strides == (1, 1), "it is strided")
+    if before[-1].op == "Concat":
+        view, pieces = view_of("input", node.reads[0], {own.name: own for own in before})
+        view = in_blocks(view, pieces, isa)
+        is_whole = shape_of(node.reads[0])[1] % isa.lanes == 0 and not view.cuts_blocks
+        need(is_whole and all(map(moves, before)), "its Concat does not join whole blocks")
+        return Prologue(view=view), {**pieces}
     depthwise, inputs, _ = blocked_part(before, isa)
     is_constant = (not isinstance(operand, Value) for operand in inputs.values())
     need(all(is_constant), "its depthwise part reads other tensors")

@@ -1,7 +1,7 @@
 """What a blocked pointwise convolution does to its input on the way in.
 
-It may take every few pixels, compute a depthwise convolution, or scale each channel by a gate, as
-squeeze-and-excitation layers do.
+It may take every few pixels, compute a depthwise convolution, scale each channel by a gate as
+squeeze-and-excitation layers do, or read the pieces of a Concat that is never stored.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from collage.kernels.codegen.builder import (
     strides_of,
 )
 from collage.kernels.codegen.depthwise.blocked import Depthwise
+from collage.kernels.codegen.view import BoundView, View
 
 Store = Callable[[Expr, Expr], None]
 
@@ -28,17 +29,20 @@ class Prologue:
     strides: tuple[int, ...] = (1, 1)
     depthwise: Depthwise | None = None
     is_gated: bool = False
+    view: View | None = None
 
     def bind(self, b: Builder, depth: int) -> "BoundPrologue":
         return BoundPrologue(self, b, depth)
 
 
 class BoundPrologue:
-    """It reads the tensors `input` and `gate`."""
+    """It reads the tensors `input` and `gate`, or a view's pieces."""
 
     def __init__(self, prologue: Prologue, b: Builder, depth: int) -> None:
         self._prologue, self._b = prologue, b
-        self._sizes = batch, channels, *pixels = b.shape("input", 4)
+        self._view = BoundView(b, prologue.view) if prologue.view else None
+        self._sizes = self._view.sizes if self._view else b.shape("input", 4)
+        batch, channels, *pixels = self._sizes
         b.require(equal(channels, depth))
         if prologue.depthwise:
             self._depthwise = prologue.depthwise.bind(b, self._sizes)
@@ -57,6 +61,14 @@ class BoundPrologue:
         b, prologue = self._b, self._prologue
         if prologue.depthwise:
             self._depthwise.run(block, place, count, store)
+            return
+        if self._view:
+            (row, shift), (ahead, its_shift) = (
+                self._view.blocked_row([place[0], (block + i) * b.lanes, place[1]]) for i in (0, 1)
+            )
+            with b.loop(count) as i:
+                (ahead + ((place[2] + i) >> its_shift) * b.lanes).prefetch()
+                store(i, (row + ((place[2] + i) >> shift) * b.lanes).load())
             return
         strides = blocked_strides(b, strides_of(b, self._sizes))
         pixel = [i * stride for i, stride in zip(place[1:], prologue.strides, strict=True)]

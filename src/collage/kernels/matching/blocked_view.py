@@ -1,0 +1,42 @@
+"""Views of images in the host's blocked layout: they cut and join channels, and repeat pixels."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from collage.graph.graph import Graph, Value
+from collage.kernels.codegen.view import AxisSlice, Piece, View
+from collage.kernels.family import Operand, need, shape_of
+from collage.kernels.matching.blocks import has_proven_blocks
+from collage.kernels.matching.view import moves
+from collage.plan.machine import Isa
+
+
+def in_blocks(view: View, inputs: Mapping[str, Operand], isa: Isa) -> View:
+    """Each piece then states its channels, as a kernel sees only whole blocks."""
+    need(view.axis == 1 or not view.pieces[1:], "it does not join channels")
+    pieces = [_in_blocks(piece, inputs[piece.name], isa) for piece in view.pieces]
+    edges = [piece.slices[1].start for piece in pieces] + [p.slices[1].end for p in pieces[:-1]]
+    return View(tuple(pieces), 1, cuts_blocks=any(edge % isa.lanes for edge in edges))
+
+
+def _in_blocks(piece: Piece, tensor: Operand, isa: Isa) -> Piece:
+    assert isinstance(tensor, Value)
+    need(has_proven_blocks(tensor, isa), "it cannot be blocked")
+    images, channels, rows, columns = piece.slices
+    kept = range(shape_of(tensor)[1])[channels.start : channels.end]
+    whole = [AxisSlice(0), AxisSlice(1, channels.start, channels.end)]
+    whole += [AxisSlice(2, repeat=rows.repeat), AxisSlice(3, repeat=columns.repeat)]
+    is_plain = list(piece.slices) == whole and columns.repeat.bit_count() == 1
+    need(is_plain and kept, "it moves more than channels and repeated pixels")
+    return replace(piece, slices=(images, AxisSlice(1, kept.start, kept.stop), rows, columns))
+
+
+def joined(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:
+    """A pattern: a Concat, with the moves in front that serve only it."""
+    node = graph.producers.get(value.name) if value else None
+    if node is not None and node.op == "Concat" and moves(node):
+        before = (graph.nodes[index] for index in graph.predecessors[node.index])
+        own = (n for n in before if n.op in ("Resize", "Slice") and moves(n))
+        yield frozenset(
+            {node.index, *(n.index for n in own if graph.successors[n.index] == [node.index])}
+        )
