@@ -29,7 +29,11 @@ def main() -> None:
             print(f"{name}: {setting.title}", flush=True)
             baselines = key == "main" and not arguments.no_baselines
             row = measure(
-                build(name), threads=setting.threads, batch=setting.batch, baselines=baselines
+                build(name),
+                threads=setting.threads,
+                batch=setting.batch,
+                callers=setting.callers,
+                baselines=baselines,
             )
             (RESULTS / f"{key}-{name}.json").write_text(json.dumps(row, indent=1))
             print(f"{name}: {row['speedup']['value']:.2f}x {row['rival']}", flush=True)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -47,7 +48,9 @@ print(json.dumps({"load": seconds, "peak": int(fields["VmHWM"].split()[0]) * 102
 """
 
 
-def measure(entry: Entry, *, threads: int, batch: int, baselines: bool) -> dict[str, Any]:
+def measure(
+    entry: Entry, *, threads: int, batch: int, baselines: bool, callers: int = 1
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tune = folder / "tune.npz"
@@ -81,7 +84,7 @@ def measure(entry: Entry, *, threads: int, batch: int, baselines: bool) -> dict[
             command("partition", *options, "--strategy=greedy", "--estimator=mock", "-o", plan)
             with suppress(subprocess.CalledProcessError):  # Its cell then says so.
                 command("build", entry.model, plan, "--cache", folder, "-o", bundles[GREEDY])
-        return row | _compare(entry, bundles, samples, threads, folder)
+        return row | _compare(entry, bundles, samples, threads, callers, folder)
 
 
 def _batched(path: Path, batch: int) -> Feeds:
@@ -101,7 +104,12 @@ def footprint(path: Path, sample: Path, threads: int) -> Any:
 
 
 def _compare(
-    entry: Entry, bundles: dict[str, Path], samples: Sequence[Feeds], threads: int, folder: Path
+    entry: Entry,
+    bundles: dict[str, Path],
+    samples: Sequence[Feeds],
+    threads: int,
+    callers: int,
+    folder: Path,
 ) -> dict[str, Any]:
     model, by = entry.model, MEASURES.get(entry.name, PEAK)
     workers = Workers(folder, 1)  # An engine that crashes on a model costs only its own cell.
@@ -117,11 +125,13 @@ def _compare(
             except JobFailed as failure:
                 cells[name] = {"refuses": str(failure)[:200]}
         right = (name for name, cell in cells.items() if cell.get("error", 1e9) <= by.limit(noise))
-        times = workers.call_within(3600, race_of, {n: paths[n] for n in right}, samples, threads)
+        times = workers.call_within(
+            3600, race_of, {n: paths[n] for n in right}, samples, threads, callers
+        )
     finally:
         workers.close()
     for name, rounds in times.items():
-        cells[name]["seconds"] = median(rounds) / len(samples)
+        cells[name]["seconds"] = median(rounds) / len(samples) / callers
     peers = (name for name in PEERS if name in times)
     rival = min(peers, key=lambda name: paired_ratio(times[name], times[HOST]).value)
     # A bundle that is wrong gains nothing.
@@ -142,8 +152,18 @@ def _outputs(name: str, path: Path, samples: Sequence[Feeds], threads: int) -> l
     return [[np.array(output) for output in run(feeds)] for feeds in samples]
 
 
+def _at_once(name: str, path: Path, samples: Sequence[Feeds], threads: int, callers: int) -> Any:
+    """The callers share a session, as in a server. Other engines need an instance for each."""
+    is_shared = name == HOST or name not in PEERS
+    runs = [_load(name, path, samples, threads) for _ in range(1 if is_shared else callers)]
+    if callers == 1:
+        return runs[0]
+    pool, runs = ThreadPoolExecutor(callers), runs * (callers // len(runs))
+    return lambda feeds: list(pool.map(lambda run: run(feeds), runs))
+
+
 def race_of(
-    paths: Mapping[str, Path], samples: Sequence[Feeds], threads: int
+    paths: Mapping[str, Path], samples: Sequence[Feeds], threads: int, callers: int = 1
 ) -> dict[str, list[float]]:
-    runs = {name: _load(name, path, samples, threads) for name, path in paths.items()}
+    runs = {name: _at_once(name, path, samples, threads, callers) for name, path in paths.items()}
     return race(runs, samples, _RACE_SECONDS)

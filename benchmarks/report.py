@@ -25,6 +25,7 @@ class Setting:
     threads: int
     batch: int
     models: Sequence[str]
+    callers: int = 1  # at once
 
 
 BUDGETS = "budgets"  # a setting of another kind
@@ -32,6 +33,7 @@ SETTINGS = {
     "main": Setting("2 threads, batch 1", 2, 1, NAMES),
     "shipped": Setting("2 threads", 2, 1, SHIPPED),
     "one-thread": Setting("1 thread, batch 1", 1, 1, ("resnet18", "minilm")),
+    "two-callers": Setting("2 callers at once, 1 thread each", 1, 1, ("resnet18", "minilm"), 2),
     "batch-8": Setting("2 threads, batch 8", 2, 8, ("resnet18", "minilm")),
 }
 
@@ -43,7 +45,8 @@ def write_report(results: Path, docs: Path) -> None:
     )
     lowered, page = _rows(results, BUDGETS, corpus.NAMES), docs / "results.md"
     sections = {
-        target.isa: _exact_parts(results, "main", "one-thread", "batch-8") + _cold_parts(results),
+        target.isa: _exact_parts(results, "main", "one-thread", "two-callers", "batch-8")
+        + _cold_parts(results),
         f"{target.isa} on models as they ship": _exact_parts(results, "shipped"),
         f"{target.isa} under budgets": list(budget_tables(lowered)) if lowered else [],
     }

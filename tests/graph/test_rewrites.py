@@ -110,3 +110,10 @@ def test_a_convolution_takes_over_a_pad_of_zeros(padding, settings, is_folded, t
     padded = net.Pad(net.input("x", noise(2, 4, 9)), *padding)
     model = net.model(net.Conv(padded, noise(3, 4 + padding[0][4], 3), **settings))
     assert ("Pad" not in rewritten(model, [net.feeds], tmp_path)) == is_folded
+
+
+def test_a_reshape_or_expand_that_changes_nothing_goes(tmp_path):
+    net = Net()
+    x = tokens(net)
+    model = net.model(net.Relu(net.Expand(net.Reshape(net.Tanh(x), net.Shape(x)), [1, 1, 12])))
+    assert rewritten(model, TOKENS, tmp_path) == ["Tanh", "Relu"]

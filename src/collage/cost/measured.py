@@ -25,7 +25,7 @@ _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on th
 _RUNG_LEAD = 1.15
 # What measuring a kernel is expected to save of its layer's time: as the first of its precision,
 # and as another variant. A trial takes seconds, so its layers must promise a share of the whole.
-_FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.002
+_FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.004
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)

@@ -24,7 +24,7 @@ from collage.bundle.kernel_node import kernel_name
 from collage.bundle.steps import Toolchain, write_steps
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model
-from collage.graph.graph import Graph
+from collage.graph.graph import Graph, Node
 from collage.graph.host import host_session
 from collage.graph.region import Region
 from collage.graph.work import Kind, kind_of, operations
@@ -36,6 +36,15 @@ Times = NDArray[np.float64]
 
 _SECONDS = 1.2  # of rounds, where that gives more than the least number
 _ROUNDS = range(3, 26)
+_BETWEEN_LAYERS = [
+    "AveragePool",
+    "Concat",
+    "GlobalAveragePool",
+    "MaxPool",
+    "ReduceMean",
+    "Resize",
+    "Slice",
+]
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ def profile_kernels(
         _take_turns([side.session for side in sides], samples)
         regions = [candidate.region for candidate in kernels]
         before = sides[0].finish(graph, [], len(samples))
-        after = sides[1].finish(graph, regions, len(samples))
+        replacing = [candidate.region for candidate in kernels if not candidate.bodies]
+        after = sides[1].finish(graph, replacing, len(samples))
     replaced = {index for region in regions for index in region.indices}
     fused_with = {index: group for group in before.groups for index in group}
     shares = []
@@ -123,6 +133,7 @@ class _Profiled:
         self._nodes = [
             (node.name, list(node.input), list(node.output)) for node in model.graph.node
         ]
+        self._ops = [node.op_type for node in model.graph.node]
         for position, node in enumerate(model.graph.node):
             node.name = f"collage{position}"
         options = _options(threads, library)
@@ -164,18 +175,28 @@ class _Profiled:
                     pending += graph.predecessors[index]
             origins.append(own)
         # What the host has added, such as a reorder, counts with the kernel or reader it serves.
+        # But a node that could work in blocks pays for leaving them, as it has the choice.
         producers = {
             name: position for position, node in enumerate(self._nodes) for name in node[2]
         }
         readers: dict[str, list[int]] = {}
         for position, (_, inputs, outputs) in reversed(list(enumerate(self._nodes))):
             sources = [self._nodes[producers[name]][0] for name in inputs if name in producers]
+            before = [origins[producers[name]] for name in inputs if name in producers]
+            behind = [readers.get(name, []) for name in outputs]
+            plain = {"ReorderInput": before, "ReorderOutput": behind}.get(self._ops[position], [])
             choices = [
                 origins[position],
+                *(own for own in plain if all(_may_be_blocked(graph.nodes[i]) for i in own)),
                 *(by_name.get(source) for source in sources),
-                *(readers.get(name) for name in outputs),
-                *(origins[producers[name]] for name in inputs if name in producers),
+                *behind,
+                *before,
             ]
             origins[position] = next(filter(None, choices), [])
             readers |= dict.fromkeys(inputs, origins[position])
         return origins
+
+
+def _may_be_blocked(node: Node) -> bool:
+    is_image = len(node.outputs[0].shape or ()) == 4
+    return is_image and (node.op in _BETWEEN_LAYERS or kind_of(node) <= Kind.BROADCAST)

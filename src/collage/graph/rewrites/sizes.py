@@ -106,6 +106,10 @@ class _Folding:
         if op_of(node) == "Reshape" and len(node.input) == 2:
             self._state_shape(node)
         self._infer(node)
+        if op_of(node) in ("Expand", "Reshape"):
+            before, after = (self._values[name].dims for name in (node.input[0], node.output[0]))
+            if before is not None and before == after:
+                node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
         if (sizes := self._evaluate(node)) is None:
             return False
         self._sizes[name := node.output[0]] = sizes
