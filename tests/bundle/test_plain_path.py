@@ -40,7 +40,7 @@ def test_a_shape_that_is_declined_gets_all_its_outputs(tmp_path):
     x, lengths = net.input("x", noise(5, 2, 40), [None, 2, 40]), net.input("n", np.int32([5, 5]))
     weights = noise(1, 64, 40) / 6, noise(1, 64, 16) / 4
     model = net.model(*net.LSTM(x, *weights, "", lengths, hidden_size=16, out=["y", "h", "c"]))
-    session, feeds = session_for(model, net.feeds, tmp_path), net.feeds | {"n": np.int32([2, 4])}
+    session, feeds = session_for(model, net.feeds, tmp_path), net.feeds | {"n": np.int32([0, 4])}
     with expecting("declined 1 layers"):
         assert worst_error(session.run(None, feeds), on_host(model, feeds)) < 1e-5
 

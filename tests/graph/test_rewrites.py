@@ -117,3 +117,48 @@ def test_a_reshape_or_expand_that_changes_nothing_goes(tmp_path):
     x = tokens(net)
     model = net.model(net.Relu(net.Expand(net.Reshape(net.Tanh(x), net.Shape(x)), [1, 1, 12])))
     assert rewritten(model, TOKENS, tmp_path) == ["Tanh", "Relu"]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda net, x: net.Resize(x, "", np.float32([1, 1, 0.7, 0.7])),
+        lambda net, x: net.MaxPool(
+            x, kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 0, 1], ceil_mode=1
+        ),
+    ],
+)
+def test_a_size_that_inference_gets_wrong_is_not_folded(layer, tmp_path):
+    net = Net(opset=17)
+    y = layer(net, net.input("x", noise(1, 2, 10, 5), ["batch", 2, 10, 5]))
+    model = net.model(
+        net.Add(y, net.Cast(net.ReduceProd(net.Shape(y, start=2)), to=TensorProto.FLOAT))
+    )
+    assert "Shape" in rewritten(model, [net.feeds], tmp_path)
+
+
+def test_a_size_picks_a_column_of_a_table(tmp_path):
+    net = Net()
+    position = net.Sub(net.Gather(net.Shape(tokens(net)), 2), 11)
+    model = net.model(net.Neg(net.Gather(np.arange(9).reshape(3, 3), position, axis=1)))
+    assert rewritten(model, TOKENS, tmp_path) == []
+
+
+def test_a_copy_stays_if_a_body_has_its_own_value_by_the_originals_name(tmp_path):
+    net = Net()
+    copy, infos = net.Identity(tokens(net)), helper.make_tensor_value_info
+    formal = [infos("i", TensorProto.INT64, []), infos("on", TensorProto.BOOL, [])]
+    nodes = [helper.make_node("Add", ["x", copy], ["sum"])]
+    state, total = (infos(name, TensorProto.FLOAT, None) for name in ("x", "sum"))
+    body = helper.make_graph(nodes, "body", [*formal, state], [formal[1], total])
+    assert "Identity" in rewritten(net.model(net.Loop(3, "", "x", body=body)), TOKENS, tmp_path)
+
+
+def test_a_float16_models_own_cast_still_overflows(tmp_path):
+    net = Net()
+    narrow = net.Cast(net.input("x", np.float32([[1, 1e9]])), to=TensorProto.FLOAT16)
+    product = net.MatMul(narrow, np.float16([[1], [1]]))
+    model = net.model(net.IsInf(net.Cast(narrow, to=TensorProto.FLOAT)), product)
+    graph = prepare(open_model(model, tmp_path), [net.feeds], threads=1, freeze=False, rewrite=True)
+    found = literal_session(whole_model(graph), tmp_path).run(None, net.feeds)
+    assert graph.source is not None and found[0].tolist() == [[False, True]]

@@ -18,7 +18,7 @@ def layer(op, features, hidden, direction, *, states=True, wanted="yhc", **attri
     def feeds_for(steps, batch):
         feeds = {"x": noise(steps, batch, features)}
         if states:
-            feeds["lengths"] = np.full(batch, steps, np.int32)
+            feeds["lengths"] = np.int32(steps - np.arange(batch) % steps)
             feeds |= {f"{n}0": noise(count, batch, hidden, seed=ord(n)) for n in kept}
         return feeds
 
@@ -60,13 +60,13 @@ def test_each_instruction_set(isa):
     assert_runs(*layer(op, 420, 21, "bidirectional"), [(20, 1), (11, 9)], isa)
 
 
-def test_declines_a_sequence_that_ends_early():
+def test_declines_an_empty_sequence():
     model, feeds_for = layer("GRU", 8, 20, "bidirectional")
     with (
         kernel(model, feeds_for(5, 2), "recurrent") as run,
         pytest.raises(Exception, match="declined"),
     ):
-        run(feeds_for(5, 2) | {"lengths": np.int32([5, 4])})
+        run(feeds_for(5, 2) | {"lengths": np.int32([5, 0])})
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from collage.graph.host import literal_session, replace_all
 from collage.graph.load import MAX_NESTING, TOO_DEEP, ModelSource, load_model
 from collage.graph.memory import release_memory
 from collage.graph.rewrites import rewritten
+from collage.graph.rewrites.draft import Draft
 from collage.graph.simplify import simplify
 from collage.graph.types import Shapes, arguments, inferred_types, observed_shapes, values_of
 from collage.graph.weights import WEIGHTS, WeightFile
@@ -102,7 +103,8 @@ def prepare(
         for argument in model.inputs
         if argument.type.startswith("tensor")
     }
-    model, types = _typed(_frozen(model, given) if freeze else model, rewrite)
+    model = _frozen(model, given) if freeze else model
+    model, types = _typed(model, _sound_draft(model, samples[0], threads) if rewrite else None)
     bare = without_declared_sizes(model.proto)
     shapes = observed_shapes(bare, _open_shaped(types), samples, model.folder, threads)
     return _graph(model, types, shapes, len(samples))
@@ -110,7 +112,8 @@ def prepare(
 
 def prepare_again(model: Model, shapes: Shapes, *, freeze: bool, rewrite: bool = False) -> Graph:
     """The graph that `prepare` gave, from the shapes that a plan has kept. Runs nothing."""
-    model, types = _typed(_frozen(model, shapes) if freeze else model, rewrite)
+    model = _frozen(model, shapes) if freeze else model
+    model, types = _typed(model, rewritten(model.proto, model.folder) if rewrite else None)
     samples = max(map(len, shapes.values()), default=1)
     if missing := [name for name in _open_shaped(types) if name not in shapes]:
         # A plan may leave out the shapes that the model declares.
@@ -120,10 +123,27 @@ def prepare_again(model: Model, shapes: Shapes, *, freeze: bool, rewrite: bool =
     return _graph(model, types, shapes, samples)
 
 
-def _typed(model: Model, rewrite: bool) -> tuple[Model, Mapping[str, onnx.TypeProto]]:
-    if not rewrite:
+def _sound_draft(model: Model, feeds: ort.Feeds, threads: int) -> Draft | None:
+    """None if the host refuses a rewrite, or computes other sizes than those that it has folded."""
+    try:
+        draft = rewritten(model.proto, model.folder)
+    except Exception as error:
+        if not ort.has_raised(error):
+            raise
+        return None
+    made = (name for node in model.proto.graph.node for name in node.output)
+    if not (names := [name for name in made if name in draft.assumed and draft.is_changed]):
+        return draft
+    shapes = observed_shapes(
+        without_declared_sizes(model.proto), names, [feeds], model.folder, threads
+    )
+    pairs = (pair for n in names for pair in zip(draft.assumed[n], shapes[n][0], strict=False))
+    return None if any(isinstance(size, int) and size != seen for size, seen in pairs) else draft
+
+
+def _typed(model: Model, draft: Draft | None) -> tuple[Model, Mapping[str, onnx.TypeProto]]:
+    if draft is None:
         return model, inferred_types(without_declared_sizes(model.proto), model.folder)
-    draft = rewritten(model.proto, model.folder)
     release_memory()
     source = model.proto if draft.is_changed else None
     return replace(model, proto=draft.model, may_rewrite=True, source=source), draft.types

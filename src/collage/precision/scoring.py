@@ -13,7 +13,7 @@ from collage.runtime.ort import Feeds
 def scores_of(
     contender: Contender, host: Contender, samples: Sequence[Feeds], budget: Budget, threads: int
 ) -> list[Score] | str:
-    """Or why the host cannot run a sample. A sample that the contender declines fails it."""
+    """Or why the host cannot run a sample. A sample on which the contender raises fails it."""
     tallies: list[list[Array | None]] = []
     with seeded(host, threads) as reference, seeded(contender, threads) as run:
         for feeds in samples:

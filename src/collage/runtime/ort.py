@@ -48,6 +48,10 @@ def open_session(model: Path, options: Any, custom_ops: Iterable[str] = ()) -> H
     return session
 
 
+def has_raised(error: Exception) -> bool:
+    return type(error).__module__.partition(".")[0] == "onnxruntime"
+
+
 def dtype_of(type_name: str) -> np.dtype[Any] | None:
     """The NumPy type behind a name such as `tensor(float)`, if there is one."""
     element = type_name.removeprefix("tensor(").removesuffix(")")

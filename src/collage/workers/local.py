@@ -18,6 +18,7 @@ from typing import Any, ParamSpec, TypeVar
 from collage.errors import CollageError, summary
 from collage.graph.memory import release_memory
 from collage.plan.machine import usable_cores, usable_memory
+from collage.runtime import ort
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -193,5 +194,4 @@ def _failure(error: Exception) -> Exception:
         return OSError(summary(error))
     if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
         return JobStarved(summary(error))
-    is_hosts = type(error).__module__.partition(".")[0] == "onnxruntime"
-    return (HostFailed if is_hosts else JobFailed)(summary(error))
+    return (HostFailed if ort.has_raised(error) else JobFailed)(summary(error))

@@ -26,6 +26,8 @@ class Draft:
             WeightFile(folder / WEIGHTS),
         )
         self.is_changed = False
+        # The proven sizes that were folded. Inference is wrong for a few ops, so a run checks them.
+        self.assumed: dict[str, Sequence[int | str | None]] = {}
         self._infer()
 
     def _infer(self) -> None:
@@ -66,6 +68,7 @@ def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
     replace_all(node.input, (names.get(name, name) for name in node.input))
     for graph in subgraphs(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
-        outer = {old: new for old, new in names.items() if old not in own}
+        own.update(name for inner in graph.node for name in inner.output)
+        outer = {old: new for old, new in names.items() if own.isdisjoint((old, new))}
         for inner in graph.node:
             rename_reads(inner, outer)

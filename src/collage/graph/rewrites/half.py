@@ -37,20 +37,18 @@ def widen_float16(draft: Draft, nodes: Nodes) -> Nodes:
         wide |= made
         for names in (node.input, node.output):
             replace_all(names, (wide.get(name, name) for name in names))
-        for attribute in node.attribute:
-            if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
-                attribute.i = TensorProto.FLOAT
         result += [node, *(_cast(own, name, TensorProto.FLOAT16) for name, own in made.items())]
     return result
 
 
 def _can_widen(draft: Draft, node: onnx.NodeProto) -> bool:
-    """A table that rows are looked up in stays narrow, as it would only take more memory."""
+    """A table stays narrow, as it would only take more memory. A cast that rounds still does."""
     op, values = op_of(node), [draft.values[name] for name in (*node.input, *node.output) if name]
     return (
         ("." not in op or op in _FUSED_OPS)
         and op not in _BIT_EXACT_OPS
         and not (op == "Gather" and values[0].is_constant)
+        and not (op == "Cast" and values[1].dtype == np.float16)
         and not any(subgraphs(node))
         and all(attribute.name not in _STATING_A_TYPE for attribute in node.attribute)
         and all(value.dtype is not None for value in values)

@@ -73,7 +73,7 @@ class _Folding:
         self._sizes: dict[str, Sizes] = {
             name: draft.values[name].array().astype(object)
             for name, tensor in self._constants.items()
-            if tensor.data_type == TensorProto.INT64
+            if tensor.data_type == TensorProto.INT64 and len(tensor.dims) <= 1
         }
 
     def unflattened(self, node: onnx.NodeProto) -> Nodes:
@@ -106,6 +106,8 @@ class _Folding:
         if op_of(node) == "Reshape" and len(node.input) == 2:
             self._state_shape(node)
         self._infer(node)
+        if op_of(node) in ("Expand", "Reshape", "Shape"):
+            self._draft.assumed[node.input[0]] = self._values[node.input[0]].dims or ()
         if op_of(node) in ("Expand", "Reshape"):
             before, after = (self._values[name].dims for name in (node.input[0], node.output[0]))
             if before is not None and before == after:
@@ -184,7 +186,12 @@ def inline_decided_branches(draft: Draft, nodes: Nodes) -> Nodes:
     """Of each If whose condition is constant, as where an exporter tests a size."""
     result: Nodes = []
     for node in nodes:
-        if op_of(node) != "If" or not (condition := draft.values[node.input[0]]).is_constant:
+        is_plain = op_of(node) == "If" and all(
+            draft.values[n].dtype is not None for n in node.output if n
+        )
+        if not (
+            is_plain and all(node.output) and (condition := draft.values[node.input[0]]).is_constant
+        ):
             result.append(node)
             continue
         body = helper.get_node_attr_value(node, branch_for(condition.array()))

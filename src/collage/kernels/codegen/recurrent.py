@@ -2,7 +2,8 @@
 
 It multiplies the inputs of many steps at once, and then each step's state by the recurrent
 weights, which stay in the core's cache. Both weights are packed as [direction][panel][depth], and
-the gates lie side by side in a row, each padded to whole vectors.
+the gates lie side by side in a row, each padded to whole vectors. Beyond its length, a sequence
+keeps its state and gives zeros.
 """
 
 from dataclasses import dataclass
@@ -112,7 +113,7 @@ class _Emitter:
         return self.b.let(choose(is_reversed, self.steps - 1 - step, step))
 
     def _start(self) -> None:
-        """Declines sequences that end early."""
+        """Declines an empty sequence, whose state the host treats apart."""
         b, hidden = self.b, self.kernel.hidden
         for name, state in self.state.items():
             with b.loop((_MOST_SEQUENCES + self.kernel.tile.rows) * self.pitch // b.lanes) as i:
@@ -121,9 +122,12 @@ class _Emitter:
                 self._copy(self._rows_of(name, 0), hidden, state, self.pitch, hidden)
         if b.has("lengths"):
             with b.loop(self.count) as row:
-                b.require(
-                    equal(converted(b.tensor("lengths")[self.first + row], "int64"), self.steps)
-                )
+                b.require(self._length(row) > 0, self._length(row) <= self.steps)
+
+    def _length(self, row: Expr) -> Expr:
+        if not self.b.has("lengths"):
+            return self.steps
+        return converted(self.b.tensor("lengths")[self.first + row], "int64")
 
     def _store(self, kind: str, target: Pointer) -> None:
         self._copy(self.state[kind], self.pitch, target, self.kernel.hidden, self.kernel.hidden)
@@ -160,7 +164,11 @@ class _Emitter:
             Rows(lambda _: state["hidden"], *sizes, may_be_few=True), "recurrence", self.recurred
         )
         bias = b.tensor("bias").at(self.direction * (2 * self.gate_row))
-        with b.loop(self.count) as row, b.loop(self.pitch // b.lanes) as vector:
+        with (
+            b.loop(self.count) as row,
+            b.when(time < self._length(row)),
+            b.loop(self.pitch // b.lanes) as vector,
+        ):
             columns = [gate * self.pitch + vector * b.lanes for gate in range(GATES[kernel.op])]
             of_input, of_state = (
                 [b.let((sums + row * self.stride + c).load() + (own + c).load()) for c in columns]
@@ -168,9 +176,11 @@ class _Emitter:
             )
             places = [own + row * self.pitch + vector * b.lanes for own in state.values()]
             (_lstm if kernel.op == "LSTM" else _gru)(b, of_input, of_state, *places)
-        for name, kind in kernel.outputs:
-            if kind == "steps":
-                self._store("hidden", self._rows_of(name, time))
+        for name in (name for name, kind in kernel.outputs if kind == "steps"):
+            self._store("hidden", target := self._rows_of(name, time))
+            with b.loop(self.count) as row, b.when(time >= self._length(row)):
+                for column, mask in b.vectors(kernel.hidden):
+                    (target + row * kernel.hidden + column).store(splat(b, 0.0), mask)
 
 
 def _lstm(
