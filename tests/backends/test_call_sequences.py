@@ -3,6 +3,7 @@
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from collage.runtime import ort
 from tests.backends.engines import compiled
 from tests.nets import Net, noise, on_host
 from tests.pipeline.backends import GREEDY
+from tests.strict import allowing
 
 STORED = Path(__file__).parents[1] / "fixtures/format1/engine_bundle"
 WIDTH = 32
@@ -73,9 +75,11 @@ def test_good_and_bad_calls_in_turn_end_as_on_the_host(backend, threads, tmp_pat
     session = collage.load(tmp_path / "bundle", threads=threads, strict=True)
     host = host_for(two_branches()[0])
     for feeds in calls(80):
-        with warnings.catch_warnings():
+        with ExitStack() as leave:
             if len(feeds["a"]) != len(feeds["b"]) or not len(feeds["a"]):
-                warnings.simplefilter("ignore")  # The host may answer these, and no others.
+                # The host may answer these, and no others.
+                leave.enter_context(warnings.catch_warnings(action="ignore"))
+                leave.enter_context(allowing("Kernels declined"))
             assert_same(outcome(session, feeds), outcome(host, feeds))
 
 

@@ -92,7 +92,7 @@ def link(
         for symbol in symbols:
             Path(work, f"{symbol}.o").write_bytes(objects[symbol])
         Path(work, "kernels.h").write_text(_header(symbols, library.domain, isa))
-        command = [*compiler, "-O2", "-std=gnu11", "-shared", "-fPIC", "-s", "-pthread", "-I."]
+        command = [*compiler, "-O1", "-std=gnu11", "-shared", "-fPIC", "-s", "-pthread", "-I."]
         # Threads free their scratch memory through this code, whenever they end.
         command += ["-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"]
         command += ["-fvisibility=hidden", *map(str, sorted(_HERE.glob("*.c")))]

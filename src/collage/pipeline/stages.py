@@ -43,7 +43,7 @@ def prepared(
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
     # Pins, devices, plug-ins and declared backends may know a node that a rewrite would replace.
-    is_plain = not options.pins and runner.backends.keys() <= _TAKE_PLAIN_OPS
+    is_plain = not options.pins and {HOST} < runner.backends.keys() <= _TAKE_PLAIN_OPS
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
