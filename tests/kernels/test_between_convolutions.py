@@ -6,8 +6,10 @@ import pytest
 
 import collage
 from collage.plan.machine import this_isa
-from tests.kernels.harness import assert_agrees, kernel
-from tests.nets import Net, noise, on_host
+from collage.search.offers import Offers
+from collage.search.prune import pruned
+from tests.kernels.harness import assert_agrees, backend_for, kernel
+from tests.nets import Net, graph_of, noise, on_host
 
 BLOCK = this_isa().block
 pytestmark = pytest.mark.skipif(not BLOCK, reason="the host has no blocked layout here")
@@ -135,3 +137,13 @@ def test_a_layer_with_few_filters_reads_the_blocks(op, tmp_path):
     feeds = {"x": noise(2, 2 * BLOCK, 23, 40)}
     found = collage.load(tmp_path, strict=True).run(None, feeds)
     np.testing.assert_allclose(found, on_host(model, feeds), atol=1e-5)
+
+
+def test_pruning_keeps_a_layer_without_the_nodes_in_front_of_it(tmp_path):
+    net = Net()
+    x = net.Conv(
+        net.input("x", noise(1, 2 * BLOCK, 8, 8)), noise(2 * BLOCK, 1, 3, 3), group=2 * BLOCK
+    )
+    graph = graph_of(net.model(net.Relu(conv(net, x, 2))), net.feeds, tmp_path)
+    kept = pruned(Offers(graph, {"tvm": backend_for()}, {}), "tvm")
+    assert {c.region.indices for c in kept if c.label == "product"} == {(0, 1, 2), (1, 2)}

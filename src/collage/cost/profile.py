@@ -27,7 +27,7 @@ from collage.graph.extract import whole_model
 from collage.graph.graph import Graph, Node
 from collage.graph.host import host_session
 from collage.graph.region import Region
-from collage.graph.work import Kind, kind_of, operations
+from collage.graph.work import MULTIPLY_ACCUMULATE_OPS, Kind, kind_of, operations
 from collage.plan.candidate import Candidate
 from collage.runtime import ort
 from collage.runtime.ort import Feeds
@@ -184,6 +184,8 @@ class _Profiled:
             sources = [self._nodes[producers[name]][0] for name in inputs if name in producers]
             before = [origins[producers[name]] for name in inputs if name in producers]
             behind = [readers.get(name, []) for name in outputs]
+            if behind and not (origins[position] or self._ops[position].startswith("Reorder")):
+                origins[position] = _taken_from_the_front(graph, behind[0])
             plain = {"ReorderInput": before, "ReorderOutput": behind}.get(self._ops[position], [])
             choices = [
                 origins[position],
@@ -195,6 +197,14 @@ class _Profiled:
             origins[position] = next(filter(None, choices), [])
             readers |= dict.fromkeys(inputs, origins[position])
         return origins
+
+
+def _taken_from_the_front(graph: Graph, group: list[int]) -> list[int]:
+    """A fused activation may keep no name at all, and its nodes then count with the next layer."""
+    layers = [index for index in group if graph.nodes[index].op in MULTIPLY_ACCUMULATE_OPS]
+    front = [index for index in group if index < min(layers, default=0)]
+    group[:] = [index for index in group if index not in front]
+    return front
 
 
 def _may_be_blocked(node: Node) -> bool:
