@@ -135,6 +135,7 @@ def test_the_parts_compute_what_the_whole_does(name, tmp_path):
         lambda net, x, mask: attention(net, x, mask, unidirectional=1),
         lambda net, x, mask: attention(net, x, net.ReduceMax(mask, axes=[1], keepdims=0)),
         skip("SkipLayerNormalization", 2, ["y", "mean"]),
+        lambda net, x, mask: net.Atan(spectra(net, x, noise(20))),
     ],
 )
 def test_a_rare_form_stays_whole(layer, tmp_path):

@@ -213,7 +213,11 @@ def _channel_split(e: _Expansion) -> None:
 
 
 def _short_time_fourier(e: _Expansion) -> None:
-    """A convolution with each frequency's windowed cosine and sine."""
+    """A convolution with each frequency's windowed cosine and sine.
+
+    Not in a model that takes phases: some are rounding noise, and must be the host's own.
+    """
+    _need("Atan" not in e.makers.values())
     signal, step, window, length = e.inputs(4)
     _need((window or length) and tuple(e.dims(signal)[2:]) in ((), (1,)))
     taper = e.array(window) if window else np.ones(e.array(length).item())
