@@ -43,7 +43,7 @@ def branches():
     def twice():
         return [net.Conv(net.Relu(net.Conv(first, weights, pads=[1] * 4)), noise(16, 32, 1, 1))]
 
-    bodies = body_of(net, twice), body_of(net, lambda: [net.Tanh(net.Conv(x, weights))])
+    bodies = body_of(net, twice), body_of(net, lambda: [net.Relu(net.Conv(x, weights))])
     y = net.If(net.input("which", np.array(True)), then_branch=bodies[0], else_branch=bodies[1])
     samples = [net.feeds | {"which": np.array(which)} for which in (True, False)]
     return net.model(y), samples, [own | {"x": noise(2, 32, 7, 9)} for own in samples]
