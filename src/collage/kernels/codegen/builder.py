@@ -191,6 +191,7 @@ class Builder:
         self._signature = signature
         self._dtypes = dict(signature.inputs + signature.outputs)
         self._blocks: list[list[Any]] = [[]]
+        self._helpers: dict[str, str] = {}
         self._parameters: list[Any] = []
         self._tensors = self._parameter("int64")  # addresses: the inputs', then the outputs'
         self._shapes = self._parameter("int64")  # of each input: its rank, then MAX_RANK sizes
@@ -245,6 +246,17 @@ class Builder:
             return self.let(call)
         self.emit(tirx.Evaluate(call))
         return None
+
+    def in_place(self, instruction: str, x: Expr, y: Expr, z: Expr) -> Expr:
+        """This very x86 instruction on three vectors of floats, which overwrites the last."""
+        vector = f"<{self.lanes} x float>"
+        operands = ", ".join(f"{vector} %{name}" for name in "xyz")
+        self._helpers[instruction] = f"""define {vector} @{instruction}({operands}) {{
+            %result = call {vector} asm "{instruction} $2, $1, $0", "=v,v,v,0"({operands}) #0
+            ret {vector} %result
+        }}
+        attributes #0 = {{ nounwind memory(none) }}"""
+        return self.let(tirx.call_pure_extern(f"float32x{self.lanes}", instruction, x, y, z))
 
     @contextmanager
     def loop(self, start: Expr, end: Expr = None) -> Iterator[Expr]:
@@ -371,7 +383,7 @@ class Builder:
         body = self._blocks[0]
         body.insert(self._launch_ends, body.pop())
         parameters = [*self._parameters, self._scratch, self.task]
-        return object_file(symbol, parameters, tirx.SeqStmt(body), self.isa)
+        return object_file(symbol, parameters, tirx.SeqStmt(body), self.isa, self._helpers.values())
 
     def _position(self, name: str) -> int:
         return list(self._dtypes).index(name)

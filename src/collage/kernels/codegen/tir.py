@@ -1,7 +1,7 @@
 """TVM's tensor IR, and the way from it to an object file."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from collage.plan.machine import Isa
@@ -26,8 +26,12 @@ _LLVM_FEATURES = {
 _KEEP_LOOPS = ["-unroll-runtime:bool=0", "-vectorize-loops:bool=0", "-vectorize-slp:bool=0"]
 
 
-def object_file(symbol: str, parameters: Sequence[Any], body: Any, isa: Isa) -> bytes:
-    """A C function that needs no part of TVM to run."""
+def object_file(
+    symbol: str, parameters: Sequence[Any], body: Any, isa: Isa, helpers: Iterable[str] = ()
+) -> bytes:
+    """A C function that needs no part of TVM to run. `helpers` are functions in LLVM's IR."""
+    for helper in helpers:
+        body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(helper), body)
     triple = f"{isa.architecture}-linux-gnu"
     features = [_LLVM_FEATURES[name] for name in isa.features if name in _LLVM_FEATURES]
     features += ["+prfchw"] * (isa.architecture == "x86_64")  # Haswell takes it for a no-op.

@@ -56,7 +56,7 @@ from collage.kernels.matching.product import (
 )
 from collage.kernels.matching.rungs import channels_for, weight_operands
 from collage.kernels.matching.translate import Translation, is_elementwise
-from collage.kernels.matching.weights import micro_kernel_for
+from collage.kernels.matching.weights import is_dense, micro_kernel_for
 from collage.kernels.sizes import ceil_div, padded_stride, round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
@@ -107,8 +107,11 @@ def _packed_gemm(
 ) -> tuple[Gemm, Operands]:
     node = anchor_of(region, _OPS)[1]
     matrix, tile, (depth, columns) = matrix_of(node), tile_of(knobs), sides_of(node, isa)
-    parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_has_even_columns) else 1
+    parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_can_mix_columns) else 1
     micro_kernel = micro_kernel_for(knobs["micro_kernel"], isa, matrix if parts == 1 else None)
+    need(
+        not micro_kernel.is_paired or matrix.passes(is_dense), "its weights are too sparse to pair"
+    )
     block, width = round_up(knobs["block"], parts * tile.rows), tile.vectors * isa.lanes
     source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue)
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
@@ -130,10 +133,10 @@ def _packed_gemm(
     return kernel, weight_operands(matrix, micro_kernel, quarters, depth, isa.lanes)
 
 
-def _has_even_columns(weights: NDArray[Any]) -> bool:
+def _can_mix_columns(weights: NDArray[Any]) -> bool:
     """Strassen adds columns to each other, so one of far larger weights would spoil another."""
     norms = np.sqrt(np.einsum("ij,ij->j", weights, weights))
-    return bool(norms.max() <= MOST_UNEVEN * np.median(norms) < np.inf)
+    return bool(norms.max() <= MOST_UNEVEN * np.median(norms) < np.inf) and is_dense(weights)
 
 
 def _planar_call(region: Region, knobs: Knobs, isa: Isa) -> Call:

@@ -7,7 +7,7 @@ from math import prod
 
 from collage.graph.graph import Graph, Node
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
-from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
+from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.families.tuning import (
     core_knobs,
@@ -18,6 +18,7 @@ from collage.kernels.families.tuning import (
 from collage.kernels.family import Knobs, shape_of
 from collage.kernels.matching.product import matrix_of, sides_of
 from collage.kernels.matching.rungs import can_condition
+from collage.kernels.matching.weights import is_dense
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 
@@ -70,7 +71,7 @@ def _packed(
 
     def padded_size(tile: Tile) -> int:
         tall, wide = parts * tile.rows, parts * tile.vectors * isa.lanes
-        tall = 1 if micro_kernel.rounds_rows and parts == 1 else tall  # Its tiles are balanced.
+        tall = 1 if micro_kernel.rounds_rows and parts == 1 else tall  # It pads little or not.
         padded = round_up(size.rows, tall) * round_up(size.columns, wide)
         return padded // (1 + size.rows * size.columns // 25)
 
@@ -90,9 +91,15 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     size = _size(node, *sides_of(node, isa))
     variant = partial(_packed, size, isa)
     variants = [variant("packed", *each) for each in ((1, 0), (2, 0), (1, 1))]
+    paired = [variant("packed", 2 / 3, 0, PAIRED)]
     if min(size.depth, size.columns) >= 192 and size.rows >= 96:
         halved = [variant("strassen", *each) for each in ((2, 0), (1, 0), (2, 1))]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
+        paired.insert(0, variant("strassen", 1, 0, PAIRED))
+    # Pairing loses on a CPU without spare adders, so it is never the untuned choice.
+    is_large = min(size.depth, size.columns) >= 128 and size.rows >= 24
+    if is_large and PAIRED.name in micro_kernels(isa) and matrix_of(node).passes(is_dense):
+        variants[1:1] = paired
 
     def other(micro_kernel: MicroKernel) -> Knobs:
         return variant("packed", micro_kernel.speed, 0, micro_kernel)

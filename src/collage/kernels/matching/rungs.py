@@ -1,6 +1,7 @@
 """The operands of a layer's weights, for any micro-kernel: also a rung's codes and their scales."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.graph.graph import Graph, Node
+from collage.kernels.codegen.gemm.balance import balance_of
 from collage.kernels.codegen.gemm.codes import Codes, Conditioning, codes_of
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import Gather, Packer, along
@@ -41,6 +43,8 @@ def weight_operands(
     channels: Channels | None = None,
 ) -> Operands:
     as_they_are = matrix.packed(micro, gather)
+    if micro.is_paired:
+        return _balanced(matrix, as_they_are, cache(gather))
     if not micro.scaling:
         return {"weights": as_they_are}
     need(depth <= MOST_DEPTH, "it is too deep for sums of codes")
@@ -71,6 +75,15 @@ def weight_operands(
     if channels:
         operands["conditioning"] = Constant(lambda: conditioning().table())
     return operands
+
+
+def _balanced(matrix: Matrix, plain: Packed, layout: Callable[[], Gather]) -> Operands:
+    balance = cache(lambda: balance_of(matrix.value.array(), layout()))
+    return {
+        "weights": replace(plain, arrays=lambda: {**plain.arrays(), **balance().factors()}),
+        "scales": Constant(lambda: balance().scales(layout().width or 0)),
+        "balance": Constant(lambda: balance().depth_steps),
+    }
 
 
 def _are_finite(weights: NDArray[Any]) -> bool:

@@ -103,3 +103,13 @@ def micro_kernel_for(
 
 def is_exact(micro_kernel: MicroKernel, weights: Matrix | None) -> bool:
     return weights.fits(micro_kernel) if weights else micro_kernel.holds is None
+
+
+def is_dense(weights: NDArray[Any]) -> bool:
+    """Strassen and pairing give each column a share of a whole row's rounding error.
+
+    That would spoil one that reads only a few depths, such as a quiet band of a filter bank.
+    """
+    sizes = np.abs(weights)
+    means = sizes.mean(axis=0)
+    return bool(means.max() < 1e30 and (sizes >= means / 8).sum(axis=0).min() * 4 >= len(sizes))

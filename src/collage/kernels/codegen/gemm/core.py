@@ -122,7 +122,7 @@ class Gemm:
         layout = depth, weights.schedule, weights.planes, weights.transform
         if not weights.narrow:
             facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)
-            scales = b.tensor("scales").at(facts) if micro.scaling else None
+            scales = b.tensor("scales").at(facts) if micro.scaling or micro.is_paired else None
             yield Panels(start, count, vectors, *layout, scales)
             return
         with b.when(index(chunk) < weights.panels - weights.narrow):

@@ -26,6 +26,7 @@ from collage.kernels.codegen.builder import (
     index,
     least,
 )
+from collage.kernels.codegen.gemm.balanced_rows import balanced_rows
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_rows
@@ -75,6 +76,8 @@ class MacroKernel:
             self._nest(tile, rows, panels, sums)
 
     def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
+        if self.micro_kernel.is_paired:
+            return balanced_rows(self.b, self.tile, rows, is_new)
         return rounded_rows(self.b, self.micro_kernel, self.tile, rows, is_new)
 
     def pack_panels(
@@ -223,7 +226,8 @@ class MacroKernel:
         return Scales(
             rows.steps(place.plane).at(place.row) if rows.steps else None,
             panels.scales.at(plane * COLUMN_FACTS * panels.vectors * self.b.lanes),
-            has_offset=bool(self.micro_kernel.offset) and not self.unit.header,
+            has_offset=bool(self.micro_kernel.offset or rows.offsets) and not self.unit.header,
+            row_offsets=rows.offsets(place.plane).at(place.row) if rows.offsets else None,
         )
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
 from collage.kernels.codegen.gemm.scaling import Scaling
-from collage.kernels.codegen.gemm.units import Unit
+from collage.kernels.codegen.gemm.units import PairedUnit, Unit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     ROUNDER,
@@ -64,8 +64,13 @@ class MicroKernel:
         return self.error >= 1e3
 
     @property
+    def is_paired(self) -> bool:
+        return isinstance(self.unit, PairedUnit)
+
+    @property
     def rounds_rows(self) -> bool:
-        return not self.is_integer and self.rows != "float32"
+        """Whether each call makes its own copy of them: in other words, or only scaled."""
+        return self.is_paired or (not self.is_integer and self.rows != "float32")
 
     @property
     def sums(self) -> str:

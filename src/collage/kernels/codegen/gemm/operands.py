@@ -29,7 +29,8 @@ class Rows:
     tile_stride: Expr = None  # of padded rows, from one tile's first to the next one's
     may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
     is_far: bool = False  # They may not be in the cache yet.
-    steps: Callable[[Expr], Pointer] | None = None  # of a plane's rows, if they are scaled codes
+    steps: Callable[[Expr], Pointer] | None = None  # of a plane's rows, if they are scaled
+    offsets: Callable[[Expr], Pointer] | None = None  # their first sums, if they are to be paired
 
 
 class Transform(Protocol):

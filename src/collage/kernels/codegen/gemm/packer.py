@@ -104,7 +104,8 @@ class Packer:
 
     def code(self, dtype: str) -> Code:
         """For plain weights of this type."""
-        tables = (("sizes", "depths", "columns", "terms", "panels"), ("mix", "zeros"))
+        factors = ("depth_factors", "column_factors") * self.micro_kernel.is_paired
+        tables = (("sizes", "depths", "columns", "terms", "panels"), ("mix", "zeros", *factors))
         inputs = [
             (name, own)
             for names, own in zip(tables, ("int32", "float32"), strict=True)
@@ -167,6 +168,10 @@ class Packer:
                     for i, total in enumerate(totals):
                         value = (gathered + (i * terms + term) * b.lanes).load()
                         total.set(fma(b, factor, value, total.get()))
+                if micro.is_paired:  # The factors are [plane][column] and [plane][depth].
+                    own = b.tensor("column_factors") + plane * columns + first + vector * b.lanes
+                    factor = splat(b, b.tensor("depth_factors")[plane * depth + word])
+                    totals[0].set(totals[0].get() * own.load() * factor)
                 line = panel + (plane * lines + word * micro.unit.parts) * width + vector * b.lanes
                 micro.put_weights(b, line, width, [total.get() for total in totals])
 

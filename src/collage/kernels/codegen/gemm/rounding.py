@@ -76,7 +76,7 @@ def rounded_rows(
         b.loop(rows.planes) as plane,
         b.loop(rows.count) as row,
     ):
-        read, factor = _reader(b, tile, rows, plane, row), None
+        read, factor = row_reader(b, tile, rows, plane, row), None
         if b.has("conditioning"):
             read = _conditioned(b, read, rows.depth)
         if limits and steps:
@@ -136,7 +136,7 @@ def rounded_panels(
     return replace(floats, start=codes, depth=words, scales=scales)
 
 
-def _reader(b: Builder, tile: Tile, rows: Rows, plane: Expr, row: Expr) -> Read:
+def row_reader(b: Builder, tile: Tile, rows: Rows, plane: Expr, row: Expr) -> Read:
     group, within = b.split(row, [0, tile.rows]) if rows.edge == "padded" else (None, row)
     source = rows.plane(plane).at(
         within * rows.stride + (0 if group is None else group * rows.tile_stride)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
-from collage.kernels.codegen.gemm.units import DeepUnit, MatrixUnit, VectorUnit
+from collage.kernels.codegen.gemm.units import DeepUnit, MatrixUnit, PairedUnit, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -85,6 +85,17 @@ _FLOAT16 = MicroKernel(
     holds=_fits_float16,
     rank=_where_memory_is_the_limit,
 )
+
+# Where vectors have adders of their own, as on AMD's Zen, those can do a share of the multiplying.
+
+
+def _fma_in_place(b: Builder, x: Expr, y: Expr, sums: Expr) -> Expr:
+    """LLVM would overwrite a factor instead, move the sums from register to register, and spill."""
+    return b.in_place("vfmadd231ps", x, y, sums)
+
+
+# Only matrix products take this row, so it has no rank: `product_tuning.py` places it.
+PAIRED = MicroKernel("paired", PairedUnit(_fma_in_place), isas=(*_AVX2, "avx512vnni"), speed=1.2)
 
 # A float is nearly the sum of two bfloat16: its head and its rest. Three products of those leave
 # out only rest * rest, which is 2**-16 of the whole.
@@ -251,7 +262,7 @@ _RUNGS = [
 ]
 
 TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
-TABLE += _RUNGS
+TABLE += [PAIRED, *_RUNGS]
 
 
 def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:

@@ -1,4 +1,4 @@
-"""The ways to multiply a tile: in vector registers, in 16 bits of them, or in AMX's registers."""
+"""The ways to multiply a tile: in vector registers, by pairs, in 16 bits, or in AMX's registers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ from collage.kernels.codegen.builder import (
     Builder,
     Expr,
     Pointer,
+    Variable,
     choose,
     equal,
     index,
@@ -23,6 +24,7 @@ from collage.kernels.sizes import ceil_div
 from collage.plan.machine import Isa
 
 Cell = tuple[int, int]  # of a tile: a row and a vector
+Totals = Mapping[Cell, Variable]
 
 _UNROLLED = 4  # steps, with 32 registers: over more, LLVM loads so far ahead that it spills
 _CHAINS = 8  # of sums that do not wait for each other, to keep the multipliers busy
@@ -38,11 +40,12 @@ class Tile:
 
 @dataclass(frozen=True)
 class Scales:
-    """What turns a tile's sums of codes into floats."""
+    """What turns a tile's sums of codes, or of balanced floats, into the product."""
 
     rows: Pointer | None  # their steps
     columns: Pointer  # their steps, first sums and biases, each a tile's width
     has_offset: bool
+    row_offsets: Pointer | None = None  # the rows' first sums, if they are balanced
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ class TileProduct:
 
     def zeros(self, b: Builder) -> Expr:
         """Of the type that the products are added in."""
-        dtype = "int32" if self.scales and self.scales.rows else self.sums.dtype
+        are_codes = self.scales and self.scales.rows and not self.scales.row_offsets
+        dtype = "int32" if are_codes else self.sums.dtype
         return tirx.Broadcast(tirx.const(0, dtype), b.lanes)
 
     def finish(self, b: Builder, totals: Mapping[Cell, Expr]) -> None:
@@ -108,6 +112,8 @@ class TileProduct:
                 value = converted(total(row, v), "float32")
                 if scales.has_offset:
                     value = fma(b, (first_sums + column).load(), kept, value)
+                if scales.row_offsets:
+                    value = fma(b, scales.row_offsets[row], kept, value)
                 value = value * step if scales.rows else value
                 addend = (addends + row * stride + column).load()
                 self.place(b, row, v).store(fma(b, value, factors[v], addend))
@@ -138,27 +144,23 @@ class VectorUnit:
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
         tile, lanes, steps = work.tile, b.lanes, work.steps
-        row_stride, iteration_stride, step_stride = work.strides
+        _, iteration_stride, step_stride = work.strides
         cells, zeros = work.cells, work.zeros(b)
         copies = min(work.streams, ceil_div(_CHAINS, len(cells)))
         totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
         unrolled = steps if b.isa.registers < 32 else gcd(steps, _UNROLLED)
-        unrolled = 1 if work.streams > 1 else unrolled
+        unrolled = max(1 if work.streams > 1 else unrolled, self.depth_step)
 
         def accumulate(starts: Sequence[Expr], length: Expr) -> None:
             with b.loop(length) as i:
                 work.prefetch(i)
                 with b.loop(steps // unrolled) as part:
-                    for within, (stream, start) in product(range(unrolled), enumerate(starts)):
-                        step, own = part * unrolled + within, totals[stream % copies]
+                    runs = range(0, unrolled, self.depth_step)
+                    for within, (stream, start) in product(runs, enumerate(starts)):
+                        step = part * unrolled + within
                         line = work.panel + ((start + i) * steps + step) * (tile.vectors * lanes)
-                        weights = [(line + v * lanes).load() for v in range(tile.vectors)]
                         left = work.left + (start + i) * iteration_stride + step * step_stride
-                        for row in range(tile.rows):
-                            word = b.let(broadcast(b, left[row * row_stride]))
-                            for vector, weight in enumerate(weights):
-                                total = own[row, vector]
-                                total.set(self.multiply_add(b, word, weight, total.get()))
+                        self._run(b, work, left, line, totals[stream % copies])
 
         if work.streams == 1:
             accumulate([0], work.iterations)
@@ -168,6 +170,48 @@ class VectorUnit:
             accumulate([work.iterations - rest], rest)
         first, *others = totals
         work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
+
+    def _run(
+        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
+    ) -> None:
+        """Adds the products of `depth_step` words."""
+        weights = [(line + v * b.lanes).load() for v in range(work.tile.vectors)]
+        for row in range(work.tile.rows):
+            word = b.let(broadcast(b, left[row * work.strides[0]]))
+            for vector, weight in enumerate(weights):
+                total = totals[row, vector]
+                total.set(self.multiply_add(b, word, weight, total.get()))
+
+
+@dataclass(frozen=True)
+class PairedUnit(VectorUnit):
+    """Winograd's inner product, for CPUs whose adders would lie idle beside the multipliers.
+
+        x0 w0 + x1 w1 = (x0 + w1) (w0 + x1) - x0 x1 - w0 w1
+
+    The last two terms belong to the row and to the column alone, and are worked out beforehand.
+    The first two depths of every four are paired so, which leaves three multiplications.
+    """
+
+    depth_step: ClassVar[int] = 4
+
+    def tiles(self, isa: Isa) -> list[Tile]:
+        """Two lines of weights, a row's two words and their two sums take the other registers."""
+        widths = (2, 4) if isa.registers >= 32 else (2,)
+        return [Tile((isa.registers - 4) // vectors - 2, vectors) for vectors in widths]
+
+    def _run(
+        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
+    ) -> None:
+        count = work.tile.vectors
+        weights = [(line + v * b.lanes).load() for v in range(2 * count)]
+        for row in range(work.tile.rows):
+            x0, x1 = (b.let(broadcast(b, left[row * work.strides[0] + i])) for i in (0, 1))
+            for vector, (w0, w1) in enumerate(zip(weights[:count], weights[count:], strict=True)):
+                total = totals[row, vector]
+                total.set(self.multiply_add(b, x0 + w1, w0 + x1, total.get()))
+        for step in range(2, self.depth_step):
+            super()._run(b, work, left + step, line + step * count * b.lanes, totals)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,70 @@
+"""Prepares constant weights for `PairedUnit`. This runs in NumPy, when a bundle is built.
+
+That unit adds a row's numbers to a column's, which would lose the digits of the smaller one. So
+each depth and each column is scaled by a power of two, which is exact, until all are about 1.
+`balanced_rows.py` does the same to the rows in each call.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collage.kernels.codegen.gemm.packer import Gather
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
+from collage.kernels.codegen.gemm.units import PairedUnit
+from collage.kernels.sizes import round_up
+
+Floats = NDArray[np.float32]
+
+_AT_ONCE = 1 << 17  # weights, which stay in the cache through all the passes
+_LEAST_STEP = 1e-30  # A column or a depth of smaller weights counts as zeros.
+
+
+@dataclass(frozen=True)
+class Balance:
+    """A weight is its packed number, times the step of its depth and that of its column."""
+
+    depth_steps: Floats  # [plane][depth]
+    column_steps: Floats  # [plane][column]
+    own_products: Floats  # likewise
+
+    def factors(self) -> dict[str, Floats]:
+        """For the packer."""
+        steps = {"depth_factors": self.depth_steps, "column_factors": self.column_steps}
+        return {name: _inverses(own) for name, own in steps.items()}
+
+    def scales(self, width: int) -> Floats:
+        facts = [self.column_steps, -self.own_products, np.zeros_like(self.column_steps)]
+        return np.reshape(facts, (COLUMN_FACTS, len(facts[0]), -1, width)).transpose(2, 1, 0, 3)
+
+
+def balance_of(plain: Floats, gather: Gather) -> Balance:
+    planes, depth, run = len(gather.mix), len(gather.depths), PairedUnit.depth_step
+    count = round_up(1 + _AT_ONCE // (planes * depth), 16)
+    parts, peaks = [], np.zeros((planes, depth), np.float32)
+    for first in range(0, len(gather.columns), count):
+        floats = gather.apply(plain, slice(first, first + count))
+        steps = _powers(np.abs(floats).max(axis=1))
+        floats *= _inverses(steps)[:, None]
+        peaks = np.maximum(peaks, np.abs(floats).max(axis=2))
+        parts.append((floats, steps))
+    depth_steps, columns = _powers(peaks), []
+    # A positive row's own products would pile up. Thue-Morse signs cancel them in every lane.
+    depth_steps[:, ::run] *= np.where(np.bitwise_count(np.arange(depth // run)) % 2, -1, 1)
+    for floats, steps in parts:
+        floats *= _inverses(depth_steps)[:, :, None]
+        sizes = _powers(np.sqrt(np.einsum("pdc,pdc->pc", floats, floats) * np.float32(2 / depth)))
+        products = np.einsum("pdc,pdc->pc", floats[:, ::run], floats[:, 1::run], dtype="f8")
+        columns.append((steps * sizes, products * _inverses(sizes) ** 2))
+    return Balance(depth_steps, *np.concatenate(columns, axis=-1).astype(np.float32))
+
+
+def _powers(sizes: Floats) -> Floats:
+    """The powers of two at or below them."""
+    powers = (sizes.view(np.int32) & -1 << 23).view(np.float32)
+    return np.where(sizes < _LEAST_STEP, np.float32(0), powers)
+
+
+def _inverses(steps: Floats) -> Floats:
+    return np.divide(1, steps, np.zeros_like(steps), where=steps != 0)

@@ -1,0 +1,129 @@
+"""The micro-kernel that multiplies by pairs must be as exact as float32, whatever the scales."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collage.kernels.codegen.gemm import table
+from collage.kernels.codegen.gemm.units import PairedUnit
+from collage.kernels.codegen.vector import fma
+from collage.kernels.family import Unsupported
+from tests.kernels.harness import (
+    assert_agrees,
+    backend_for,
+    emulated,
+    kernel,
+    offered,
+    reference,
+    runnable_isas,
+)
+from tests.kernels.test_product import TOLERANCE
+from tests.nets import Net, noise
+
+pytestmark = pytest.mark.skipif("avx2" not in runnable_isas(), reason="it needs AVX2")
+
+ALGORITHMS = pytest.mark.parametrize("algorithm", ["packed", "strassen"])
+
+
+def product_of(weights, rows=96):
+    net = Net()
+    x = net.input("x", noise(rows, len(weights)), [None, len(weights)])
+    return net.model(net.MatMul(x, weights)), net.feeds
+
+
+def paired(model, feeds, algorithm="packed", isa="avx2", tile=(4, 2)):
+    knobs = {"algorithm": algorithm, "rows": tile[0], "vectors": tile[1], "block": 96}
+    return kernel(model, feeds, "product", isa=isa, micro_kernel="paired", **knobs)
+
+
+@settings(max_examples=5)
+@given(st.integers(1, 600), st.integers(1, 130), st.sampled_from(["packed", "strassen"]))
+def test_any_size_and_number_of_rows(depth, columns, algorithm):
+    model, feeds = product_of(noise(depth, columns))
+    cases = [{"x": noise(rows, depth)} for rows in (*range(1, 10), 41, 96, 211)]
+    with paired(model, feeds, algorithm) as run:
+        assert_agrees(run, [(own, reference(model, own)) for own in cases], TOLERANCE)
+
+
+@ALGORITHMS
+@pytest.mark.parametrize("tile", [(12, 2), (5, 4)])
+def test_at_sixteen_lanes(algorithm, tile, monkeypatch):
+    isa = "avx512vnni"
+    if isa not in runnable_isas():
+        isa = emulated(isa, monkeypatch)
+        table.TABLE.append(replace(table.PAIRED, isas=(isa,), unit=PairedUnit(fma)))
+    model, feeds = product_of(noise(200, 150))
+    with paired(model, feeds, algorithm, isa, tile) as run:
+        assert_agrees(run, [(feeds, reference(model, feeds))], TOLERANCE)
+
+
+@ALGORITHMS
+def test_pointwise_convolution(algorithm):
+    isa = "avx2" if backend_for().target.instructions.lanes == 8 else "avx512vnni"
+    if isa not in runnable_isas():
+        pytest.skip("the host's blocks are wider than this row's vectors")
+    net = Net()
+    x = net.input("x", noise(2, 144, 9, 7))
+    model = net.model(net.Relu(net.Conv(x, noise(48, 144, 1, 1), noise(48))))
+    with paired(model, net.feeds, algorithm, isa) as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+
+
+def test_each_result_keeps_its_digits_whatever_the_scales():
+    rows, depths, columns = (
+        (10 ** np.random.default_rng(n).uniform(-most, most, n)).astype(np.float32)
+        for n, most in ((50, 11), (300, 6), (70, 6))
+    )
+    rows[:2] = 1e-22, 0  # The first row's squares underflow.
+    columns[0] = 0
+    x, weights = noise(50, 300), noise(300, 70)
+    x[:, 7], weights[7] = 1e9, 0  # a dead channel
+    depths[: len(depths) * 2 // 3] = 1e7  # Most weights must be of one size to count as dense.
+    model, feeds = product_of(weights * depths[:, None] * columns)
+    with paired(model, feeds) as run:
+        found = run({"x": x / depths * rows[:, None]})
+    scales = rows.astype(np.float64)[:, None] * columns
+    expected = x.astype(np.float64) @ weights
+    assert (np.abs(found - expected * scales) <= TOLERANCE * np.abs(expected).max() * scales).all()
+
+
+def test_positive_rows_do_not_pile_up_an_error():
+    weights = noise(4096, 32)
+    model, _ = product_of(weights - weights.mean(axis=0))
+    feeds = {"x": noise(16, 4096) + 4}
+    with kernel(model, feeds, "product", isa="avx2") as plain, paired(model, feeds) as run:
+        errors = [np.std(each(feeds) - reference(model, feeds)) for each in (plain, run)]
+    assert errors[1] < 2 * errors[0]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_what_has_no_norm_is_declined(value):
+    model, feeds = product_of(noise(64, 32))
+    feeds["x"][4, 2] = value
+    with paired(model, feeds) as run, pytest.raises(Exception, match="declined"):
+        run(feeds)
+
+
+def filter_bank():
+    return np.maximum(0, 3 - np.abs(np.arange(256)[:, None] - np.arange(256))).astype(np.float32)
+
+
+def test_it_is_offered_for_dense_weights_and_never_first(tmp_path):
+    def names(weights):
+        candidates = offered(*product_of(weights), "product", tmp_path, backend_for("avx2"))
+        return [dict(candidate.variant)["micro_kernel"] for candidate in candidates]
+
+    assert names(noise(256, 256)).index("paired") == 1
+    assert "paired" not in names(filter_bank())
+    with pytest.raises(Unsupported, match="too sparse"), paired(*product_of(filter_bank())):
+        pass
+
+
+def test_strassen_leaves_a_quiet_band_of_a_filter_bank_exact():
+    model, _ = product_of(filter_bank())
+    feeds = {"x": np.square(noise(96, 256)) * np.logspace(0, -9, 256, dtype=np.float32)}
+    with kernel(model, feeds, "product", algorithm="strassen", micro_kernel="float32") as run:
+        np.testing.assert_allclose(run(feeds), reference(model, feeds), rtol=TOLERANCE)
