@@ -41,15 +41,17 @@ def multi_head(net, x, bias, mask):
     return net.MultiHeadAttention(*tensors, bias, mask, num_heads=HEADS, domain="com.microsoft")
 
 
-def standard(net, x, mask, heads=False, additive=False, **attributes):
+def standard(net, x, mask, heads=False, additive=False, shared=HEADS, **attributes):
     """Its mask hides all keys from some queries."""
-    tensors = [net.MatMul(x, noise(WIDTH, WIDTH, seed=seed) / 6) for seed in range(3)]
+    counts = HEADS, shared, shared
+    tensors = [net.MatMul(x, noise(WIDTH, 8 * n, seed=seed) / 6) for seed, n in enumerate(counts)]
     if heads:
         tensors = [
-            net.Transpose(net.Reshape(t, [0, 0, HEADS, 8]), perm=[0, 2, 1, 3]) for t in tensors
+            net.Transpose(net.Reshape(t, [0, 0, n, 8]), perm=[0, 2, 1, 3])
+            for t, n in zip(tensors, counts, strict=True)
         ]
     else:
-        attributes |= {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+        attributes |= {"q_num_heads": HEADS, "kv_num_heads": shared}
     if mask:
         pairs = net.Mul(net.Unsqueeze(mask, [1, 2]), net.Unsqueeze(mask, [1, 3]))
         mask = net.Log(net.Cast(pairs, to=1)) if additive else net.Cast(pairs, to=9)
@@ -84,6 +86,8 @@ LAYERS = {
     "standard causal": lambda net, x, mask: standard(net, x, "", is_causal=1),
     "standard causal and masked": lambda net, x, mask: standard(net, x, mask, True, is_causal=1),
     "standard with a bias": lambda net, x, mask: standard(net, x, mask, additive=True),
+    "standard with shared keys": lambda net, x, mask: standard(net, x, mask, shared=2),
+    "standard with shared heads": lambda net, x, mask: standard(net, x, mask, True, shared=2),
     "spectra": lambda net, x, mask: spectra(net, x, noise(20)),
     "whole spectra": lambda net, x, mask: spectra(net, x, "", 16, onesided=0),
     "skip": skip("SkipLayerNormalization", 1, ["y"]),

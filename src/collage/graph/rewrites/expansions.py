@@ -144,15 +144,17 @@ def _standard_attention(e: _Expansion) -> None:
     _need(all(name in known or not value for name, value in e.attributes.items()))
     _need(not any(e.node.output[1:]) and {len(e.dims(x)) for x in tensors} in ({3}, {4}))
     if is_flat := len(e.dims(tensors[0])) == 3:
-        count = e.attributes["q_num_heads"]
-        _need(count == e.attributes["kv_num_heads"])
-        sizes = [e.size(x, 2) // count for x in tensors]
+        counts = [e.attributes[f"{kind}_num_heads"] for kind in ("q", "kv", "kv")]
+        sizes = [e.size(x, 2) // count for x, count in zip(tensors, counts, strict=True)]
         tensors = [
-            _heads(e, x, count, n, (0, 2, 1, 3)) for x, n in zip(tensors, sizes, strict=True)
+            _heads(e, *own, (0, 2, 1, 3)) for own in zip(tensors, counts, sizes, strict=True)
         ]
     else:
-        _need(len({e.size(x, 1) for x in tensors}) == 1)
-        sizes = [e.size(tensors[0], 3)]
+        counts, sizes = [e.size(x, 1) for x in tensors], [e.size(tensors[0], 3)]
+    count, shared, _ = counts
+    if shared < count:  # Neighbouring heads share their keys and values.
+        picks = np.arange(count) * shared // count
+        tensors[1:] = [e("Gather", x, picks, axis=1) for x in tensors[1:]]
     bias = _bias(e, mask, 1 if is_flat else 2)
     keys = e("Transpose", tensors[1], perm=(0, 1, 3, 2))
     result = _weighed(e, tensors[0], keys, tensors[2], sizes[0], [bias])
