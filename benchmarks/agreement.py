@@ -12,12 +12,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from collage.confirm.accuracy import error
-from collage.confirm.reference import disturbed_outputs
+from collage.confirm.reference import NOISE_FACTOR, disturbed_outputs
 from collage.runtime.ort import Feeds
 
 Outputs = Sequence[Sequence[NDArray[Any]]]  # of each sample
 
-_NOISE_FACTOR = 3
 _FRAME, _HOP = 1024, 256  # audio samples
 
 
@@ -51,7 +50,7 @@ class Measure:
         return float(np.max(np.nan_to_num(distances, nan=math.inf, posinf=math.inf)))
 
     def limit(self, host_noise: float) -> float:
-        return max(self.least_limit, _NOISE_FACTOR * host_noise)
+        return max(self.least_limit, NOISE_FACTOR * host_noise)
 
 
 PEAK = Measure("peak", error, 1e-2)

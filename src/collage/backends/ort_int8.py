@@ -4,13 +4,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from collage import rules
 from collage.backends.backend import EngineBackend
 from collage.backends.engines import border_problem, large_regions, may_leave_host
 from collage.graph.graph import Node
-from collage.graph.work import operations
+from collage.graph.work import has_float_weights, operations
 from collage.plan.candidate import Variant
 
 # Its integer convolutions are slower than its floats.
@@ -52,5 +50,4 @@ class OrtInt8(EngineBackend):
 
 
 def _is_quantized(node: Node) -> bool:
-    weights = node.input(1) if node.op in _QUANTIZED_OPS else None
-    return weights is not None and weights.is_constant and weights.dtype == np.float32
+    return node.op in _QUANTIZED_OPS and has_float_weights(node)

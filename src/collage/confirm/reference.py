@@ -24,7 +24,7 @@ from collage.workers.local import JobFailed
 Table = NDArray[np.float64]  # [case][output]
 Outputs = Sequence[Sequence[Any] | None]  # of each case
 
-_NOISE_FACTOR = 3
+NOISE_FACTOR = 3
 _FAINT = 1e-3  # Below this peak, the last digit of a value near 1 may be over the usual limit.
 _BLANK = 1e-6
 _ROUNDING = helper.make_tensor("", onnx.TensorProto.FLOAT, [], [1 + 2.0**-22])  # two ulps
@@ -48,7 +48,7 @@ class Reference:
         is_faint = self._peaks < _FAINT
         shared = np.where(is_faint, 0, self.noise).max(axis=0)
         noise = np.where(is_faint, self.noise.max(axis=0), shared)[: len(errors)]
-        limits: Table = np.maximum(self.usual_limit, _NOISE_FACTOR * noise)
+        limits: Table = np.maximum(self.usual_limit, NOISE_FACTOR * noise)
         return limits
 
     @cached_property
@@ -64,7 +64,7 @@ class Reference:
         """A note on the first output that is so near zero that it can show little."""
         count = len(self._cases.samples)
         peaks, noise = self._peaks[:count], self.noise[:count]
-        is_widened = (peaks < _FAINT) & (_NOISE_FACTOR * noise > self.usual_limit)
+        is_widened = (peaks < _FAINT) & (NOISE_FACTOR * noise > self.usual_limit)
         return [
             f"Sample {sample + 1} is a poor one: the output {self._host.outputs[output]!r} is "
             f"nearly zero on it (at most {peaks[sample, output]:.0e}), so it checks little. "

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from math import prod
 
+import numpy as np
+
 from collage.graph.graph import Node, Value
 
 
@@ -54,6 +56,11 @@ def is_discontinuous(node: Node) -> bool:
     result = node.outputs[0].dtype
     gives_floats = result is not None and result.kind == "f"
     return reads_floats and (node.op in _STEP_OPS or not (gives_floats or node.op in _FREE_OPS))
+
+
+def has_float_weights(node: Node) -> bool:
+    weights = node.input(1)
+    return weights is not None and weights.is_constant and weights.dtype == np.float32
 
 
 def elements(value: Value | None) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from collage.graph.extract import seed_random_ops, whole_model
 from collage.graph.graph import Graph, Node
 from collage.graph.host import literal_session, with_outputs
-from collage.graph.work import is_discontinuous
+from collage.graph.work import has_float_weights, is_discontinuous
 from collage.plan.accuracy import Channels
 from collage.precision.budget import Budget
 from collage.runtime.ort import Feeds
@@ -64,6 +64,5 @@ def calibrate(
 
 
 def _has_weights(node: Node) -> bool:
-    weights = node.input(1) if node.op in _CHANNEL_AXES else None
-    is_constant = weights is not None and weights.is_constant and weights.dtype == np.float32
-    return is_constant and not node.attributes.get("transA")
+    is_layer = node.op in _CHANNEL_AXES and has_float_weights(node)
+    return is_layer and not node.attributes.get("transA")
