@@ -232,7 +232,7 @@ _DEEP_BYTES = Scaling(
 )
 _TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639))
 _DEEP = _bytes(DeepUnit(_add_pairs, temporaries=2, widen=_widen), ("avx2", "avx512"))
-_TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None)
+_TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None, rank=None)
 _RUNGS = [
     _scaled("int8", replace(_TILES, unit=MatrixUnit("tdpbssd")), _BYTES, 9, 4e4),
     *(_scaled("int8", row, _BYTES, 4, 4e4) for row in _UINT8[:3]),
@@ -250,6 +250,7 @@ _RUNGS = [
         name="rounded_bfloat16",
         unit=MatrixUnit("tdpbf16ps"),
         round=_nearest_bfloat16,
+        rank=_where_rounding_pays,
         speed=6,
         error=8e3,
         rung="bfloat16",
