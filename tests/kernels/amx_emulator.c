@@ -79,11 +79,12 @@ static void carry_out(int signal, siginfo_t *info, void *context) {
     case 0x493:  // tilezero
       memset(tiles[tile], 0, sizeof *tiles);
       break;
+    case 0x4B1:  // tileloaddt1
     case 0x4B3:  // tileloadd
     case 0x4B2:  // tilestored
       for (int row = 0; row < configuration.rows[tile]; row++) {
         void *memory = (void *)(address + row * stride), *own = tiles[tile][row].bytes;
-        int is_load = operation == 0x4B3;
+        int is_load = operation != 0x4B2;
         memcpy(is_load ? own : memory, is_load ? memory : own, configuration.bytes[tile]);
       }
       break;

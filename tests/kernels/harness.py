@@ -90,9 +90,9 @@ def kernel(model, feeds, label, variant=0, isa=None, rung="", **knobs):
 
 
 def _can_become(variant, knobs):
-    """Strassen takes the knobs of a packed product. Another micro-kernel takes float32's."""
+    """Some algorithms take another's knobs. Another micro-kernel takes float32's."""
     algorithms = {variant.get("algorithm"), knobs.get("algorithm", variant.get("algorithm"))}
-    is_alike = len(algorithms) == 1 or algorithms == {"packed", "strassen"}
+    is_alike = len(algorithms) == 1 or algorithms in ({"packed", "strassen"}, {"winograd", "lines"})
     return is_alike and knobs.keys() <= variant.keys()
 
 

@@ -18,7 +18,7 @@ from collage.kernels.codegen.gemm import table
 from collage.kernels.library import c_compiler
 from collage.plan.machine import ISAS, this_isa
 from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
-from tests.kernels.test_rungs import assert_rounds
+from tests.kernels.test_rungs import LINES, assert_rounds, convolution
 from tests.nets import Net, noise, on_host
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
@@ -153,11 +153,12 @@ def test_is_measured_first_and_its_loop_holds_twelve_products_for_eight_loads(la
     assert "tilerelease" not in listing
 
 
-def test_is_not_offered_for_a_few_rows(tmp_path):
+def test_a_few_rows_get_the_rungs_alone(tmp_path):
     net = Net()
     model = net.model(net.MatMul(net.input("x", noise(4, 256)), noise(256, 256)))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for("amx"))
     assert {dict(c.variant)["micro_kernel"] for c in candidates} == {"float32"}
+    assert offered(model, net.feeds, "product", tmp_path, backend_for("amx"), "int8")
 
 
 @pytest.mark.parametrize("label", ["product", "conv", "attention"])
@@ -167,3 +168,18 @@ def test_a_rung(split, rung, label):
     feeds = {"x": feeds["x"] / (3 if label == "attention" else 1)}
     with split(model, feeds, label, rung=rung) as run:
         assert_rounds(run(feeds), on_host(model, feeds)[0], rung)
+
+
+@pytest.mark.parametrize(
+    ("rung", "case"), list(zip(["int8", "two_bytes", "bfloat16", ""], LINES, strict=True))
+)
+def test_lines_are_rounded_once(split, rung, case):
+    model, samples = convolution(*case)
+    knobs = {"rung": rung} if rung else {"late": 0, "units": 37, **TILE}
+    knobs |= {"algorithm": "lines", "tile": ",".join(["1/1"] * (len(case[1]) - 2))}
+    with split(model, samples[0], "conv", **knobs) as run:
+        for feeds in samples:
+            if rung:
+                assert_rounds(run(feeds), on_host(model, feeds)[0], rung)
+            else:
+                assert_agrees(run, [(feeds, on_host(model, feeds)[0])], TOLERANCE)

@@ -154,6 +154,14 @@ def test_conditioning_tames_channels_that_stand_out(isa):
     assert errors[1] < ERRORS["int8"][1] < errors[0] / 5
 
 
+def convolution(op, weights, attributes):
+    net, channels = Net(), weights[op == "Conv"] * attributes.get("group", 1)
+    sample = np.maximum(noise(2, channels, *[19, 23][4 - len(weights) :]), 0)
+    x = net.input("x", sample, [None, channels, *[None] * (len(weights) - 2)])
+    model = net.model(getattr(net, op)(x, noise(*weights), **attributes))
+    return model, [net.feeds, {"x": sample[:1, ..., 2:] * 2}]
+
+
 @SOME_RUNGS
 @pytest.mark.parametrize(
     ("op", "weights", "attributes", "variant"),
@@ -167,16 +175,45 @@ def test_conditioning_tames_channels_that_stand_out(isa):
     ],
 )
 def test_a_convolution(isa, rung, op, weights, attributes, variant, tmp_path):
-    net, channels = Net(), weights[op == "Conv"] * attributes.get("group", 1)
-    sample = np.maximum(noise(2, channels, *[19, 23][4 - len(weights) :]), 0)
-    x = net.input("x", sample, [None, channels, *[None] * (len(weights) - 2)])
-    model = net.model(getattr(net, op)(x, noise(*weights), **attributes))
+    model, samples = convolution(op, weights, attributes)
     is_blocked = ISAS[isa].block == backend_for().target.instructions.block
     label = "product" if weights[-1] == 1 and is_blocked else "conv"
-    variant %= len(offered(model, net.feeds, label, tmp_path, backend_for(isa), rung))
-    with kernel(model, net.feeds, label, variant, isa, rung) as run:
-        for feeds in (net.feeds, {"x": sample[:1, ..., 2:] * 2}):
+    variant %= len(offered(model, samples[0], label, tmp_path, backend_for(isa), rung))
+    with kernel(model, samples[0], label, variant, isa, rung) as run:
+        for feeds in samples:
             assert_rounds(run(feeds), on_host(model, feeds)[0], rung, times=2)
+
+
+LINES = [
+    ("Conv", (40, 64, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
+    ("Conv", (24, 128, 7), {"dilations": [2], "pads": [5, 2]}),
+    ("ConvTranspose", (32, 16, 4, 4), {"strides": [2, 2]}),
+    ("Conv", (64, 32, 3, 2), {"group": 2, "pads": [1, 0, 0, 1]}),
+]
+
+
+@pytest.mark.parametrize(("isa", "case"), [("avx512vnni", LINES[0]), ("neondot", LINES[1])])
+def test_lines_are_rounded_once(isa, case, monkeypatch):
+    isa = isa if isa in runnable_isas() else emulated("neondot", monkeypatch)
+    model, samples = convolution(*case)
+    knobs = {"algorithm": "lines", "tile": ",".join(["1/1"] * (len(case[1]) - 2))}
+    with kernel(model, samples[0], "conv", isa=isa, rung="int8", **knobs) as run:
+        for feeds in samples:
+            assert_rounds(run(feeds), on_host(model, feeds)[0], "int8")
+        samples[0]["x"][1, ..., 8] = np.nan
+        with pytest.raises(Exception, match="declined"):
+            run(samples[0])
+
+
+@SOME_RUNGS
+def test_the_pixels_of_several_images_in_one_block(isa, rung):
+    net, sample = Net(), noise(5, 64, 3, 7)
+    model = net.model(net.Conv(net.input("x", sample, [None, 64, None, None]), noise(48, 64, 1, 1)))
+    if ISAS[isa].block != backend_for().target.instructions.block:
+        pytest.skip("the host's blocks have another width")
+    with kernel(model, net.feeds, "product", isa=isa, rung=rung, algorithm="packed") as run:
+        for feeds in (net.feeds, {"x": noise(3, 64, 17, 13)}):
+            assert_rounds(run(feeds), on_host(model, feeds)[0], rung)
 
 
 @pytest.mark.parametrize(("isa", "rung"), [pair for pair in SOME if pair != ("avx2", "int8")])

@@ -11,6 +11,7 @@ from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.codegen.conv.filters import filter_gather
+from collage.kernels.codegen.conv.lines import Lines, can_round_lines
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.patches import Patches
 from collage.kernels.codegen.conv.tiles import Tiles
@@ -110,7 +111,11 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         knobs["micro_kernel"], isa, None if layout.transformed_axes else matrix
     )
     need(micro == FLOAT32 or not layout.defers_filters, "only float32 filters can be deferred")
-    source = Tiles(layout, "blocked" if "input" in blocked else "plain", program)
+    by_lines = knobs["algorithm"] == "lines"
+    need(not by_lines or can_round_lines(layout, micro), "its lines cannot be rounded once")
+    source = (Lines if by_lines else Tiles)(
+        layout, "blocked" if "input" in blocked else "plain", program
+    )
     sink = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
     gather = partial(filter_gather, layout, own.channels, own.filters)
     found = channels_for(region.graph, node, knobs)

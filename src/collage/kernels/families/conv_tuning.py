@@ -1,6 +1,7 @@
 """The convolution's knobs, and a rough count of cycles that picks the few worth measuring.
 
-- `algorithm`: `winograd`. A first layer may also be `direct`, with the knobs of a direct product.
+- `algorithm`: `winograd`, or `lines` where nothing is transformed and the input is rounded once.
+  A first layer may also be `direct`, with the knobs of a direct product.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
 - `tile`: Winograd's outputs and taps on each axis, such as `4/3,4/3`. `1/1` transforms nothing.
 - `late`: defer the filters' transform along the last axis to run time.
@@ -18,6 +19,7 @@ from operator import itemgetter
 
 from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.layout import Layout
+from collage.kernels.codegen.conv.lines import can_round_lines
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32
@@ -148,10 +150,11 @@ def _choices(
             stored = layout.weight_words * _narrowing(micro_kernel)
             if base.transformed_axes and stored > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
                 continue
-            speed = micro_kernel.speed if isinstance(micro_kernel.unit, MatrixUnit) else 1
-            units = _block_units(problem, layout, round(_BLOCK_FLOATS * speed))
+            blocks = 2 if isinstance(micro_kernel.unit, MatrixUnit) else 1
+            units = _block_units(problem, layout, blocks * _BLOCK_FLOATS)
             cycles = _cycles(problem, replace(layout, units=units), micro_kernel, threads)
-            core = core_knobs("winograd", micro_kernel, tile)
+            algorithm = "lines" if can_round_lines(layout, micro_kernel) else "winograd"
+            core = core_knobs(algorithm, micro_kernel, tile)
             yield cycles, {**knobs, **core, "late": deferred, "units": units}
 
 
@@ -204,11 +207,13 @@ def _cycles(problem: Problem, layout: Layout, micro_kernel: MicroKernel, threads
     staged = runs * layout.outer_positions * (last.span(min(grid[-1], layout.units)) + 12)
     along_last = tiles * layout.positions * (1 + per_value([last]))
     inputs = staged * (2 + per_value(layout.outer)) + along_last * len(last.offsets)
-    if micro_kernel.scaling:  # Each row is gauged and rounded.
-        per_vector = (
-            3 + 6 * micro_kernel.scaling.wants_conditioning + 20 * layout.lanes / layout.depth
-        )
-        inputs += tiles * layout.positions * len(last.offsets) * per_vector
+    rounded = tiles * layout.positions * len(last.offsets)
+    if can_round_lines(layout, micro_kernel):  # Only codes are copied for each tap.
+        rounded, inputs = staged, inputs - rounded * (1 - micro_kernel.weight_bytes / 4)
+    if scaling := micro_kernel.scaling:  # Each row is gauged and rounded.
+        inputs += rounded * (3 + 6 * scaling.wants_conditioning + 20 * layout.lanes / layout.depth)
+    elif micro_kernel.rounds_rows:
+        inputs += rounded * 3 * micro_kernel.unit.parts
     inputs *= -(-layout.sources // layout.lanes) * (
         threads if blocks * layout.groups < threads else 1
     )

@@ -73,7 +73,7 @@ def weight_operands(
         "scales": Constant(lambda: codes().scales),
     }
     if channels:
-        operands["conditioning"] = Constant(lambda: conditioning().table())
+        operands["conditioning"] = Constant(lambda: conditioning().table(lanes))
     return operands
 
 

@@ -22,9 +22,9 @@ from collage.kernels.codegen.builder import (
     negated,
     strides_of,
 )
+from collage.kernels.codegen.conv.inputs import BoundInput
 from collage.kernels.codegen.conv.outliers import MOST_CANCELLED, filter_groups, is_spoiled
 from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output, runs
-from collage.kernels.codegen.conv.tiles import BoundTiles
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows, Sums
@@ -51,12 +51,12 @@ class Outputs:
     filters: int = 0  # of one of the model's groups, without spare ones
     zero: int = 0  # of the codes
 
-    def bind(self, b: Builder, gemm: Gemm, source: BoundTiles) -> "_BoundOutputs":
+    def bind(self, b: Builder, gemm: Gemm, source: BoundInput) -> "_BoundOutputs":
         return _BoundOutputs(self, b, gemm, source)
 
 
 class _BoundOutputs:
-    def __init__(self, sink: Outputs, b: Builder, gemm: Gemm, source: BoundTiles) -> None:
+    def __init__(self, sink: Outputs, b: Builder, gemm: Gemm, source: BoundInput) -> None:
         self.sink, self.b, self.grid, self.output_sizes = sink, b, source.grid, source.output_sizes
         layout, micro = source.layout, gemm.micro_kernel
         self.layout = layout

@@ -1,78 +1,33 @@
-"""The source of a convolution: its input's tiles, transformed, as [position][tile][depth].
+"""The source of a convolution: its input's tiles, transformed, as [position][tile][depth]."""
 
-A plain input is transposed on the way through the stage. Codes come with their channels last.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from math import prod
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import (
     Builder,
-    Expr,
-    Pointer,
-    all_of,
-    choose,
-    divide_up,
-    dot,
-    equal,
-    least,
-    most,
-    strides_of,
-    word_parts,
 )
-from collage.kernels.codegen.conv.layout import Layout
+from collage.kernels.codegen.conv.inputs import BoundInput, Input
 from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output, runs
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows
-from collage.kernels.codegen.gemm.tasks import Share, Tasks
-from collage.kernels.codegen.program import Program
-from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import select, splat, transpose
-from collage.kernels.codegen.window import output_sizes
+from collage.kernels.codegen.gemm.tasks import Share
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 
 @dataclass(frozen=True)
-class Tiles:
-    layout: Layout
-    order: Literal["plain", "blocked", "channels_last"]  # of the input
-    prologue: Program = field(default_factory=Program)  # on each float, before padding
-    zero: int = 0  # the code that pads
-
-    def bind(self, b: Builder, gemm: Gemm) -> "BoundTiles":
-        return BoundTiles(self, b, gemm)
+class Tiles(Input):
+    def bind(self, b: Builder, gemm: Gemm) -> "_BoundTiles":
+        return _BoundTiles(self, b, gemm)
 
 
-class BoundTiles:
+class _BoundTiles(BoundInput):
     def __init__(self, source: Tiles, b: Builder, gemm: Gemm) -> None:
-        self.source, self.b, self.micro_kernel = source, b, gemm.micro_kernel
-        self.layout = layout = source.layout
-        self.batch, *self.sizes = b.shape("input", 2 + len(layout.axes))
-        channels = self.sizes.pop(-1 if source.order == "channels_last" else 0)
-        per_word = word_parts(word := gemm.micro_kernel.source_word)[1]
-        b.require(equal(channels, layout.groups * layout.channels * per_word))
-        self.output_sizes = output_sizes(b, (axis.window for axis in layout.axes), self.sizes)
-        self.pads = [b.let(a.padding(n)) for a, n in zip(layout.axes, self.sizes, strict=True)]
-        units = [a.units(size) for a, size in zip(layout.axes, self.output_sizes, strict=True)]
-        tiles = [b.let(n * axis.interleaved) for n, axis in zip(units, layout.outer, strict=False)]
-        self.grid = [self.batch, *tiles, b.let(units[-1])]
+        super().__init__(source, b, gemm)
+        layout, word = source.layout, gemm.micro_kernel.source_word
         words = layout.depth + (b.lanes if layout.source_pitch % b.lanes else 0)
         self.stride = padded_stride(words) if words > 2 * LINE else round_up(words, b.lanes)
         self.plane_stride = padded_stride(layout.tiles * self.stride)
         self.inputs = b.allocate(word, layout.positions * self.plane_stride)
-        self.stage = b.allocate(word, layout.outer_positions * layout.stage_row)
-
-    def tasks(self, chunks: int) -> Tasks:
-        b, layout = self.b, self.layout
-        units = b.let(prod(self.grid))
-        blocks = b.let(divide_up(units, layout.units))
-        if layout.groups == 1:  # Equal shares spare threads the transform of each other's blocks.
-            even = least(units, divide_up(blocks, b.threads) * b.threads)
-            blocks = b.let(choose(blocks > b.threads, even, blocks))
-        splits = b.let(choose(blocks * layout.groups >= 8 * b.threads, 1, chunks))
-        return Tasks(units, blocks, chunks, splits, batches=layout.groups)
 
     def pack(self, share: Share) -> None:
         with runs(self.b, self.layout, self.grid, share) as run:
@@ -92,8 +47,7 @@ class BoundTiles:
         with b.loop(ceil_div(layout.sources, lanes)) as vector:
             with b.loop(layout.outer_positions) as position:
                 row = (self.stage + position * layout.stage_row).hoisted()
-                fill = self._transpose_rows if self.source.order == "plain" else self._copy_row
-                fill(run, vector * lanes, position, row, columns)
+                self.fill(run, vector * lanes, position, row, columns)
             along_outer_axes(b, layout, self.stage, columns, forward=True)
             with (
                 b.loop(layout.outer_positions) as position,
@@ -115,102 +69,3 @@ class BoundTiles:
                     ]
                     for i, value in enumerate(last.transform.inputs(b, values)):
                         (plane + tile * self.stride + i * self.plane_stride).store(value)
-
-    def _pick(self, numbers: Sequence[int], position: Expr) -> Expr:
-        picked: Expr = numbers[0]
-        for other, number in enumerate(numbers[1:], 1):
-            picked = choose(equal(position, other), number, picked)
-        return self.b.let(picked)
-
-    def _input_row(self, run: Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
-        """A source's channel, its row's place within the channel, and whether that is inside."""
-        b, layout = self.b, self.layout
-        *pieces, channel = b.split(
-            source, [*(len(a.offsets) for a in layout.outer), layout.channels]
-        )
-        within = b.split(position, [axis.transform.size for axis in layout.outer])
-        rows = [
-            b.let(start * a.step + i * a.spacing + self._pick(a.offsets, piece) - pad)
-            for a, start, i, piece, pad in zip(
-                layout.outer, run.starts, within, pieces, self.pads, strict=False
-            )
-        ]
-        inside = all_of(
-            *(all_of(r >= 0, r < size) for r, size in zip(rows, self.sizes, strict=False))
-        )
-        channel += (run.image * layout.groups + run.group) * layout.channels
-        return b.let(channel), b.let(dot(rows, strides_of(b, self.sizes)[:-1])), b.let(inside)
-
-    def _first_column(self, run: Run) -> Expr:
-        return self.b.let(run.starts[-1] * self.layout.last.step - self.pads[-1])
-
-    def _prologue(self, value: Expr) -> Expr:
-        return self.source.prologue.evaluate(self.b, lambda operand: None, value)
-
-    def _padding(self) -> Expr:
-        b, dtype = self.b, self.stage.dtype
-        if not self.micro_kernel.is_integer:
-            return splat(b, 0.0)
-        code = self.source.zero + self.micro_kernel.shift(b.tensor("input").dtype)
-        return tirx.Broadcast(tirx.const(code, dtype), b.lanes * self.stage.per_word)
-
-    def _pixel_reader(self, run: Run, channel: Expr, pixel: Expr) -> Callable[[Expr], Expr]:
-        """Reads a vector of channels at each pixel from this one on."""
-        lanes, plane = self.b.lanes, self.b.let(prod(self.sizes))
-        if self.source.order == "channels_last":
-            depth, micro = self.layout.channels, self.micro_kernel
-            word = (run.image * (plane - 1) + pixel) * depth + channel
-            codes = self.b.tensor("input", micro.per_word).at(word)
-            return lambda column: micro.as_words(self.b, codes + column * depth)
-        data = self.b.tensor("input").at(channel * plane + pixel * lanes)
-
-        def read(column: Expr) -> Expr:
-            (data + plane * lanes + column * lanes).prefetch()
-            return self._prologue((data + column * lanes).load())
-
-        return read
-
-    def _copy_row(
-        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
-    ) -> None:
-        b, lanes, first = self.b, self.b.lanes, self._first_column(run)
-        channel, place, inside = self._input_row(run, source, position)
-        read = self._pixel_reader(run, channel, b.let(place + first))
-        low = b.let(least(columns, most(0, 0 - first)))
-        high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
-        with b.loop(low, high) as column:
-            (row + column * lanes).store(read(column))
-        with b.loop(columns - (high - low)) as blank:
-            (row + choose(blank < low, blank, blank + high - low) * lanes).store(self._padding())
-
-    def _transpose_rows(
-        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
-    ) -> None:
-        b, layout, lanes, first = self.b, self.layout, self.b.lanes, self._first_column(run)
-        plane, width = b.let(prod(self.sizes)), self.sizes[-1]
-        if layout.channels % lanes:  # Spare lanes repeat the last source, under zero weights.
-            sources = (least(source + lane, layout.sources - 1) for lane in range(lanes))
-            places = [self._input_row(run, b.let(each), position) for each in sources]
-        else:
-            channel, place, inside = self._input_row(run, source, position)
-            places = [(channel + lane, place, inside) for lane in range(lanes)]
-        data = b.tensor("input") + first
-        rows = [
-            ((data + channel * plane + place).hoisted(), inside)
-            for channel, place, inside in places
-        ]
-        all_inside = b.let(all_of(*(inside for _, inside in rows)))
-        with b.loop(divide_up(columns, lanes)) as step:
-            column = b.let(step * lanes)
-            vectors = [b.variable(splat(b, 0.0)) for _ in rows]
-            with b.when(all_of(all_inside, first + column >= 0, first + column + lanes <= width)):
-                for vector, (data, _) in zip(vectors, rows, strict=True):
-                    (data + plane * lanes + column).prefetch()
-                    vector.set(self._prologue((data + column).load()))
-            with b.otherwise():
-                mask = b.mask(0 - first - column, width - first - column)
-                for vector, (data, inside) in zip(vectors, rows, strict=True):
-                    with b.when(inside):
-                        vector.set(select(b, mask, self._prologue((data + column).load(mask)), 0.0))
-            for i, value in enumerate(transpose(b, [vector.get() for vector in vectors])):
-                (row + (column + i) * lanes).store(value)

@@ -29,8 +29,10 @@ class Conditioning:
     means: Floats
     factors: Floats
 
-    def table(self) -> Floats:
-        return np.stack([self.factors, -self.means * self.factors])
+    def table(self, lanes: int) -> Floats:
+        """For each vector of depths, its factors and then what is added."""
+        both = np.stack([self.factors, -self.means * self.factors])
+        return np.ascontiguousarray(both.reshape(2, -1, lanes).swapaxes(0, 1))
 
 
 @dataclass(frozen=True)

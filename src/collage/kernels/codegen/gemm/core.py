@@ -22,8 +22,11 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.gemm.units import MatrixUnit, Tile
 from collage.kernels.sizes import ceil_div
+
+# Its sums are dear to move and to scale, so its pieces are deep and stay in the second-level cache.
+_FOR_MATRIX_UNIT = Schedule(piece=768, fetching_tiles=1, cache_level=2)
 
 
 class BoundSource(Protocol):
@@ -119,7 +122,8 @@ class Gemm:
         count: Expr = weights.chunk
         if weights.panels % weights.chunk:
             count = b.let(least(count, weights.panels - chunk * count))
-        layout = depth, weights.schedule, weights.planes, weights.transform
+        schedule = _FOR_MATRIX_UNIT if isinstance(micro.unit, MatrixUnit) else weights.schedule
+        layout = depth, schedule, weights.planes, weights.transform
         if not weights.narrow:
             facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)
             scales = b.tensor("scales").at(facts) if micro.scaling or micro.is_paired else None

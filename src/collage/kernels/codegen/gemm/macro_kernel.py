@@ -36,6 +36,7 @@ from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 _STREAMS = 4
 _ROWS_AHEAD = 4  # that are prefetched while a matrix is packed
+_MOST_UNROLLED_LINES = 31  # of prefetches. More are a loop, which fetches just the tile's share.
 _MOST_STEPS = 4  # in an iteration, where the rows' layout leaves the choice
 
 
@@ -213,8 +214,12 @@ class MacroKernel:
 
         def prefetch(iteration: Expr) -> None:
             ahead = piece.following + done.get()
-            for offset in range(0, lines * line, line):
-                (ahead + offset).prefetch(cache_level=schedule.cache_level)
+            if lines > _MOST_UNROLLED_LINES:
+                with b.loop(divide_up(share, line)) as number:
+                    (ahead + number * line).prefetch(cache_level=schedule.cache_level)
+            else:
+                for offset in range(0, lines * line, line):
+                    (ahead + offset).prefetch(cache_level=schedule.cache_level)
             done.set(done.get() + share)
 
         return prefetch

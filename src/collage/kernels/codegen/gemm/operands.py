@@ -29,6 +29,9 @@ class Rows:
     tile_stride: Expr = None  # of padded rows, from one tile's first to the next one's
     may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
     is_far: bool = False  # They may not be in the cache yet.
+    # For rounding alone: where a row starts, if no one stride leads to them all.
+    start: Callable[[Expr], Pointer] | None = None
+    is_rounded: bool = False  # They are in the micro-kernel's words already.
     steps: Callable[[Expr], Pointer] | None = None  # of a plane's rows, if they are scaled
     offsets: Callable[[Expr], Pointer] | None = None  # their first sums, if they are to be paired
 

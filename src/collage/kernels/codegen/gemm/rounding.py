@@ -12,6 +12,7 @@ from math import inf
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
+    Pointer,
     choose,
     divide,
     divide_up,
@@ -51,6 +52,28 @@ from collage.kernels.sizes import LINE, round_up
 Read = Callable[[Expr, Expr], Expr]  # a row's vector at a depth, under a mask
 
 _LARGEST_STEP = 1e30
+_ROWS_AHEAD = 3  # that are prefetched
+
+
+def room_for_rounded(
+    b: Builder, micro: MicroKernel, count: Expr, most: int, depth: Expr, planes: int = 1
+) -> Rows:
+    """For up to `most` rows of `depth` floats."""
+    unit, group = micro.unit, _group(b, micro)
+    row_words = divide_up(depth, group) * (group // micro.per_word * unit.parts)
+    stride, height = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE, round_up(most, unit.row_step)
+    words, steps = b.allocate(micro.rows, planes * height * stride), None
+    if micro.scaling:
+        b.require(index(depth) <= MOST_DEPTH)
+        steps = b.allocate("float32", planes * height)
+    return Rows(
+        *(lambda plane: words + plane * height * stride, count, most, micro.words(depth), stride),
+        planes=planes,
+        run=unit.header + unit.depth_step,
+        run_stride=unit.depth_step * unit.parts,
+        steps=(lambda plane: steps + plane * height) if steps else None,
+        is_rounded=True,
+    )
 
 
 def rounded_rows(
@@ -60,17 +83,9 @@ def rounded_rows(
 
     They are conditioned if the kernel has the tensor `conditioning`.
     """
-    if not micro.rounds_rows:
+    if rows.is_rounded or not micro.rounds_rows:
         return rows
-    unit, per_run, limits = micro.unit, micro.depths_a_run, micro.scaling and micro.scaling.rows
-    group = max(per_run, RUN, micro.per_word * b.lanes)
-    row_words = divide_up(rows.depth, group) * (group // micro.per_word * unit.parts)
-    stride = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE
-    most = round_up(rows.most, unit.row_step)
-    words, steps = b.allocate(micro.rows, rows.planes * most * stride), None
-    if limits:
-        b.require(index(rows.depth) <= MOST_DEPTH)
-        steps = b.allocate("float32", rows.planes * most)
+    codes = room_for_rounded(b, micro, rows.count, rows.most, rows.depth, rows.planes)
     with (
         nullcontext() if is_new is None else b.when(is_new),
         b.loop(rows.planes) as plane,
@@ -78,28 +93,35 @@ def rounded_rows(
     ):
         read, factor = row_reader(b, tile, rows, plane, row), None
         if b.has("conditioning"):
-            read = _conditioned(b, read, rows.depth)
-        if limits and steps:
-            gauge = _Gauge(b, limits)
-            for _, vectors in _groups(b, read, rows.depth, RUN):
-                gauge.add(vectors)
-            step = gauge.step(of_all_lanes=True)
-            steps[plane * most + row], factor = first_lane(b, step), b.let(splat(b, 1.0) / step)
-        target = words.at((plane * most + row) * stride)
-        for first, vectors in _groups(b, read, rows.depth, group):
-            for i in range(0, len(vectors), micro.per_word):
-                own = vectors[i : i + micro.per_word]
-                for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):
-                    depth = first * unit.parts + part * per_run + i * b.lanes
-                    (target + divide(depth, micro.per_word)).store(codes)
-    return Rows(
-        lambda plane: words + plane * most * stride,
-        *(rows.count, rows.most, micro.words(rows.depth), stride, rows.planes, rows.first_weights),
-        run=unit.header + unit.depth_step,
-        run_stride=unit.depth_step * unit.parts,
-        may_be_few=rows.may_be_few and unit.row_step == 1,
-        steps=(lambda plane: steps + plane * most) if steps else None,
-    )
+            staged = b.allocate("float32", rows.depth)
+            _condition(b, read, rows.depth, staged)
+            read = _reader(staged)
+        if codes.steps:
+            gauge = _row_gauge(b, micro)
+            gauge.add_row(read, rows.depth)
+            factor = gauge.factor(codes.steps(plane) + row)
+        _round(b, micro, read, rows.depth, factor, codes.plane(plane).at(row * codes.stride))
+    may_be_few = rows.may_be_few and micro.unit.row_step == 1
+    return replace(codes, first_weights=rows.first_weights, may_be_few=may_be_few)
+
+
+def rounded_together(b: Builder, micro: MicroKernel, tile: Tile, rows: Rows) -> Rows:
+    """Like `rounded_rows` for one plane, but the first step stands for all the rows."""
+    codes = room_for_rounded(b, micro, rows.count, rows.most, rows.depth)
+    reader, factor = partial(row_reader, b, tile, rows, 0), None
+    if b.has("conditioning"):
+        staged = b.allocate("float32", rows.most * rows.depth)
+        with b.loop(rows.count) as row:
+            _condition(b, reader(row), rows.depth, staged.at(row * rows.depth))
+        reader = partial(_reader, staged, rows.depth)
+    if codes.steps:
+        gauge = _row_gauge(b, micro)
+        with b.loop(rows.count) as row:
+            gauge.add_row(reader(row), rows.depth)
+        factor = gauge.factor(codes.steps(0))
+    with b.loop(rows.count) as row:
+        _round(b, micro, reader(row), rows.depth, factor, codes.plane(0).at(row * codes.stride))
+    return codes
 
 
 def rounded_panels(
@@ -137,13 +159,18 @@ def rounded_panels(
 
 
 def row_reader(b: Builder, tile: Tile, rows: Rows, plane: Expr, row: Expr) -> Read:
-    group, within = b.split(row, [0, tile.rows]) if rows.edge == "padded" else (None, row)
-    source = rows.plane(plane).at(
-        within * rows.stride + (0 if group is None else group * rows.tile_stride)
-    )
+    if rows.start:
+        source = rows.start(row)
+    elif rows.edge == "padded":
+        group, within = b.split(row, [0, tile.rows])
+        source = rows.plane(plane).at(within * rows.stride + group * rows.tile_stride)
+    else:
+        source = rows.plane(plane).at(row * rows.stride)
 
     def read(depth: Expr, mask: Expr) -> Expr:
         offset = divide(depth, rows.run) * rows.run_stride if rows.run else depth
+        if rows.is_far:
+            (source + offset + _ROWS_AHEAD * rows.stride).prefetch()
         return (source + offset).load(mask)
 
     return read
@@ -160,18 +187,42 @@ def _groups(b: Builder, read: Read, depth: Expr, size: int) -> Iterator[tuple[Ex
             yield first, [read(first + i, b.mask(0, depth - first - i)) for i in starts]
 
 
-def _conditioned(b: Builder, read: Read, depth: int) -> Read:
+def _reader(start: Pointer, stride: int = 0, row: Expr = 0) -> Read:
+    return lambda depth, mask: (start + row * stride + depth).load(mask)
+
+
+def _group(b: Builder, micro: MicroKernel) -> int:
+    """The depths that are rounded at once."""
+    return max(micro.depths_a_run, RUN, micro.per_word * b.lanes)
+
+
+def _round(
+    b: Builder, micro: MicroKernel, read: Read, depth: Expr, factor: Expr, target: Pointer
+) -> None:
+    for first, vectors in _groups(b, read, depth, _group(b, micro)):
+        for i in range(0, len(vectors), micro.per_word):
+            own = vectors[i : i + micro.per_word]
+            for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):
+                place = first * micro.unit.parts + part * micro.depths_a_run + i * b.lanes
+                (target + divide(place, micro.per_word)).store(codes)
+
+
+def _condition(b: Builder, read: Read, depth: int, target: Pointer) -> None:
     size, distance = rotation(depth, b.lanes)
-    staged, factors = b.allocate("float32", depth), b.tensor("conditioning")
+    table = b.tensor("conditioning")
     for first, vectors in _groups(b, read, depth, size * distance):
         places = [first + i * b.lanes for i in range(len(vectors))]
         centred = [
-            fma(b, vector, (factors + place).load(), (factors + depth + place).load())
+            fma(b, vector, (table + 2 * place).load(), (table + 2 * place + b.lanes).load())
             for vector, place in zip(vectors, places, strict=True)
         ]
         for vector, place in zip(hadamard(b, centred, distance), places, strict=True):
-            (staged + place).store(vector)
-    return lambda depth, mask: (staged + depth).load(mask)
+            (target + place).store(vector)
+
+
+def _row_gauge(b: Builder, micro: MicroKernel) -> "_Gauge":
+    assert micro.scaling and micro.scaling.rows
+    return _Gauge(b, micro.scaling.rows)
 
 
 class _Gauge:
@@ -193,6 +244,16 @@ class _Gauge:
             for bit in (bit for bit in (1, 4, 8) if bit < b.lanes):
                 squares = b.let(squares + shuffle(b, [squares], [i ^ bit for i in range(b.lanes)]))
             self.half_runs.set(larger(b, self.half_runs.get(), squares))
+
+    def add_row(self, read: Read, depth: Expr) -> None:
+        for _, vectors in _groups(self.b, read, depth, RUN):
+            self.add(vectors)
+
+    def factor(self, steps: Pointer) -> Expr:
+        """What makes codes of the rows that were added. Their step is left in `steps`."""
+        step = self.step(of_all_lanes=True)
+        steps[0] = first_lane(self.b, step)
+        return self.b.let(splat(self.b, 1.0) / step)
 
     def step(self, *, of_all_lanes: bool) -> Expr:
         """In every lane. Declines what is not finite, and a norm that overflows."""

@@ -345,7 +345,9 @@ class MatrixUnit:
             for before, term in zip([(-1, -1), *terms], terms, strict=False):
                 for tall in talls if term[0] != before[0] else ():
                     place = left + 16 * (tall * row_stride + term[0])
-                    move("tileloadd64", 4 + tall, place, row_stride)
+                    move(
+                        "tileloaddt164", 4 + tall, place, row_stride
+                    )  # It spares the panel's lines.
                 for wide in wides if term[1] != before[1] else ():
                     place = panel + term[1] * width + 16 * wide
                     move("tileloadd64", 6 + wide, place, self.parts * width)

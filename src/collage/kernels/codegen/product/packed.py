@@ -65,8 +65,10 @@ class BoundPackedRows:
         self.depth = gemm.weights.depth  # of a part, in whole vectors
         self.run_stride = self.tile.rows * b.lanes
         self.tile_stride = parts * self.depth * self.tile.rows
-        # Rounding makes a copy of its own, so it can read a plain matrix where that lies.
-        is_plain = not source.prologue and source.depth == self.depth
+        # Rounding makes a copy of its own, so it can read the input where that lies: a matrix, or
+        # pixels whose vectors are whole cache lines.
+        are_lines = source.prologue == Prologue() and b.lanes == LINE
+        is_plain = (not source.prologue or are_lines) and source.depth == self.depth
         self.is_in_place = is_plain and parts == 1 and gemm.micro_kernel.rounds_rows
         floats = 0 if self.is_in_place else parts * source.block * parts * self.depth
         self.packed = b.allocate("float32", floats)
@@ -107,9 +109,24 @@ class BoundPackedRows:
         if not self.is_in_place:
             yield self.laid_out(lambda plane: self.packed, share.count)
             return
-        start, depth = self.b.tensor("input").at(share.first * self.depth), self.depth
+        b, data, depth = self.b, self.b.tensor("input"), self.depth
+        sizes = share.count, self.source.block, depth
+        if not self.source.prologue:
+            first = data.at(share.first * depth)
+            yield Rows(lambda plane: first, *sizes, depth, may_be_few=True)
+            return
+        pixels = b.let(prod(self.grid[1:]))
+
+        def start(row: Expr) -> Pointer:
+            image, pixel = b.split(share.first + row, [0, pixels])
+            return data.at(image * depth * pixels + pixel * b.lanes)
+
         yield Rows(
-            lambda plane: start, share.count, self.source.block, depth, depth, may_be_few=True
+            *(lambda plane: data, *sizes, b.lanes),
+            run=b.lanes,
+            run_stride=b.let(pixels * b.lanes),
+            is_far=True,
+            start=start,
         )
 
     def laid_out(self, plane: Callable[[Expr], Pointer], count: Expr) -> Rows:
