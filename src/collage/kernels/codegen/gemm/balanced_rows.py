@@ -73,6 +73,8 @@ def _room_for(b: Builder, tile: Tile, rows: Rows) -> Rows:
         run_stride=tile.rows * b.lanes,
         edge="padded",
         tile_stride=tile.rows * rows.depth,
+        is_far=False,
+        start=None,
     )
 
 
