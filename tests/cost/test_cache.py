@@ -138,6 +138,16 @@ def test_two_processes_share_one(tmp_path):
         assert len(cache.records()) == 300
 
 
+def test_a_reader_never_sees_a_record_with_the_next_ones_checksum(cache):
+    cache.put("cost", "key", "", 1)
+    seen = []
+    with closing(Cache(cache.path.parent)) as other:
+        cache._database.set_trace_callback(lambda _: seen.append(other.get("cost", "key")))
+        cache.put("cost", "key", "", 2)
+        cache._database.set_trace_callback(None)
+        assert set(seen) == {1} and other.get("cost", "key") == 2
+
+
 @pytest.mark.parametrize("damaged", [b'["kept"}', b'["kep\xff"]'])
 def test_a_corrupt_record_is_worked_out_again(cache, damaged):
     cache.put("cost", "key", "", ["kept"])

@@ -59,12 +59,18 @@ class Cache:
 
     def _write(self, record: Record) -> None:
         kind, key, subject, data, written, has_checksum = record
-        if has_checksum:
-            row = kind, key, written, record.checksum
-            self._run("INSERT OR REPLACE INTO checksums VALUES (?, ?, ?, ?)", row)
         stored = data if kind == CODE else data.decode()
-        statement = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)"
-        self._run(statement, (kind, key, subject, stored, written))
+
+        def write(database: sqlite3.Connection) -> None:
+            with database:  # In one transaction, so that no other writer's checksum comes between.
+                database.execute("BEGIN IMMEDIATE")
+                if has_checksum:
+                    row = kind, key, written, record.checksum
+                    database.execute("INSERT OR REPLACE INTO checksums VALUES (?, ?, ?, ?)", row)
+                statement = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)"
+                database.execute(statement, (kind, key, subject, stored, written))
+
+        self._use(write)
 
     def remember(self, kind: str, key: str, subject: str, work_out: Callable[[], T]) -> T:
         if (value := self.get(kind, key)) is None:
@@ -138,15 +144,18 @@ class Cache:
         return self._open()
 
     def _run(self, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._use(lambda database: database.execute(statement, parameters).fetchall())
+
+    def _use(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock:
             try:
-                return self._database.execute(statement, parameters).fetchall()
+                return work(self._database)
             except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
                 if not _is_damage(error):
                     raise OSError(f"the cache {self.path} failed: {error}") from None
                 self._database.close()
                 self._database = self._start_anew(error)
-                return self._database.execute(statement, parameters).fetchall()
+                return work(self._database)
 
 
 def _is_damage(error: Exception) -> bool:
