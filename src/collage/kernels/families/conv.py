@@ -113,9 +113,8 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     need(micro == FLOAT32 or not layout.defers_filters, "only float32 filters can be deferred")
     by_lines = knobs["algorithm"] == "lines"
     need(not by_lines or can_round_lines(layout, micro), "its lines cannot be rounded once")
-    source = (Lines if by_lines else Tiles)(
-        layout, "blocked" if "input" in blocked else "plain", program
-    )
+    kind = Lines if by_lines else Tiles
+    source = kind(layout, "blocked" if "input" in blocked else "plain", program)
     sink = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
     gather = partial(filter_gather, layout, own.channels, own.filters)
     found = channels_for(region.graph, node, knobs)

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.conv.inputs import BoundInput, Input
 from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output, runs
 from collage.kernels.codegen.gemm.core import Gemm

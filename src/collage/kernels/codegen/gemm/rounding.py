@@ -59,7 +59,7 @@ def room_for_rounded(
     b: Builder, micro: MicroKernel, count: Expr, most: int, depth: Expr, planes: int = 1
 ) -> Rows:
     """For up to `most` rows of `depth` floats."""
-    unit, group = micro.unit, _group(b, micro)
+    unit, group = micro.unit, _depths_at_once(b, micro)
     row_words = divide_up(depth, group) * (group // micro.per_word * unit.parts)
     stride, height = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE, round_up(most, unit.row_step)
     words, steps = b.allocate(micro.rows, planes * height * stride), None
@@ -191,15 +191,14 @@ def _reader(start: Pointer, stride: int = 0, row: Expr = 0) -> Read:
     return lambda depth, mask: (start + row * stride + depth).load(mask)
 
 
-def _group(b: Builder, micro: MicroKernel) -> int:
-    """The depths that are rounded at once."""
+def _depths_at_once(b: Builder, micro: MicroKernel) -> int:
     return max(micro.depths_a_run, RUN, micro.per_word * b.lanes)
 
 
 def _round(
     b: Builder, micro: MicroKernel, read: Read, depth: Expr, factor: Expr, target: Pointer
 ) -> None:
-    for first, vectors in _groups(b, read, depth, _group(b, micro)):
+    for first, vectors in _groups(b, read, depth, _depths_at_once(b, micro)):
         for i in range(0, len(vectors), micro.per_word):
             own = vectors[i : i + micro.per_word]
             for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):

@@ -345,9 +345,8 @@ class MatrixUnit:
             for before, term in zip([(-1, -1), *terms], terms, strict=False):
                 for tall in talls if term[0] != before[0] else ():
                     place = left + 16 * (tall * row_stride + term[0])
-                    move(
-                        "tileloaddt164", 4 + tall, place, row_stride
-                    )  # It spares the panel's lines.
+                    # Streamed, the rows leave the panel in the first-level cache.
+                    move("tileloaddt164", 4 + tall, place, row_stride)
                 for wide in wides if term[1] != before[1] else ():
                     place = panel + term[1] * width + 16 * wide
                     move("tileloadd64", 6 + wide, place, self.parts * width)
