@@ -16,6 +16,7 @@ from collage.files import digest
 from collage.kernels import library
 from collage.kernels.abi import Code
 from collage.kernels.family import Family
+from collage.kernels.matching.post_ops import Tail
 from collage.kernels.version import version_of
 
 _SOURCE = Path(__file__).with_name("routine.cpp")
@@ -44,7 +45,7 @@ class Dnnl(FamilyBackend):
         return self._version_clash(installed)
 
     def source_version(self, label: str | None = None) -> str:
-        return digest(_OWN_VERSION, version_of(Family.__module__))
+        return digest(_OWN_VERSION, version_of(Family.__module__), version_of(Tail.__module__))
 
     def families(self) -> Mapping[str, Family]:
         return FAMILIES

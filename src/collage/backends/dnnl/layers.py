@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
-from collage.backends.dnnl.post_ops import Tail, per_channel, tail_of, with_post_ops
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
 from collage.kernels.abi import Routine
@@ -28,6 +27,7 @@ from collage.kernels.family import (
     only_output,
     shape_of,
 )
+from collage.kernels.matching.post_ops import Tail, per_channel, tail_of, with_post_ops
 from collage.plan.target import Target
 
 _PADDINGS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}

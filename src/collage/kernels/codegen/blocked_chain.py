@@ -24,8 +24,9 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.chain import TASK_ELEMENTS, broadcast_shape
 from collage.kernels.codegen.epilogue import Access
-from collage.kernels.codegen.program import Program
+from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.view import BoundView, View
+from collage.kernels.program import Program
 
 _NO_COLUMN = 62  # a shift that leaves nothing of a column's number
 
@@ -83,7 +84,7 @@ class BlockedChain:
                     step = b.lanes if self.operands[i].varies else 1
                     return self.operands[i].read(b, starts[i] + (x >> shifts[i]) * step, 0, None)
 
-                (output + x * b.lanes).store(self.program.evaluate(b, read))
+                (output + x * b.lanes).store(evaluate(self.program, b, read))
 
 
 def _row(b: Builder, access: Access, sizes: Sequence[Expr], place: Sequence[Expr]) -> Pointer:

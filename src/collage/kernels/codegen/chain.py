@@ -27,10 +27,11 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
-from collage.kernels.codegen.program import Program, Slot
+from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import larger, peak, select, splat, total
 from collage.kernels.codegen.view import BoundView, View
+from collage.kernels.program import Program, Slot
 
 TASK_ELEMENTS = 8192
 _SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
@@ -96,7 +97,7 @@ class Chain:
                         return fixed[i]
                     return self.operands[i].read(b, sources[i], column, mask)
 
-                return self.program.evaluate(b, read, slot=slot, known=known)
+                return evaluate(self.program, b, read, slot=slot, known=known)
 
             for slot in self.program.reductions:
                 known[slot] = self._reduce(b, slot, width, value_at)

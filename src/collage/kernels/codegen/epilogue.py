@@ -15,8 +15,9 @@ from collage.kernels.codegen.builder import (
     equal,
     strides_of,
 )
-from collage.kernels.codegen.program import Program
+from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.vector import converted, splat
+from collage.kernels.program import Program
 
 
 @dataclass(frozen=True)
@@ -89,4 +90,4 @@ class BoundEpilogue:
         def read(operand: int) -> Expr:
             return self.epilogue.operands[operand].read(self.b, rows[operand], column, mask)
 
-        return self.epilogue.program.evaluate(self.b, read, value)
+        return evaluate(self.epilogue.program, self.b, read, value)

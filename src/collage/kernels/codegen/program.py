@@ -1,75 +1,41 @@
-"""Element-wise nodes as a small program on vectors: a whole kernel, or another's epilogue."""
+"""Emits a `Program` on vectors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 from collage.kernels.codegen import transcendental
 from collage.kernels.codegen.builder import Builder, Expr
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import fma, larger, select, smaller, splat, unary
-
-# A value is the position of the instruction that makes it.
-Slot = int
+from collage.kernels.program import Program, Slot
 
 
-@dataclass(frozen=True)
-class Instruction:
-    """`op` is one of `_OPS` or `REDUCTIONS`, or `number`, `operand` or `accumulator`."""
-
-    op: str
-    arguments: tuple[Slot, ...] = ()
-    detail: float = 0  # the number, or the operand's position
-
-
-@dataclass(frozen=True)
-class Program:
-    """Its result is its last instruction's. The accumulator is the enclosing kernel's value."""
-
-    instructions: tuple[Instruction, ...] = (Instruction("accumulator"),)
-
-    @property
-    def reductions(self) -> list[Slot]:
-        return [slot for slot, step in enumerate(self.instructions) if step.op in REDUCTIONS]
-
-    def operands_of(self, slot: Slot) -> list[int]:
-        """The positions of those that a slot depends on."""
-        steps = (self.instructions[needed] for needed in self._needs(slot, {}))
-        return [int(step.detail) for step in steps if step.op == "operand"]
-
-    def evaluate(
-        self,
-        b: Builder,
-        read: Callable[[int], Expr],
-        accumulator: Expr = None,
-        *,
-        slot: Slot = -1,
-        known: Mapping[Slot, Expr] | None = None,
-    ) -> Expr:
-        """Emit what `slot` needs. `read` loads an operand; `known` holds finished reductions."""
-        values = dict(known or {})
-        slot %= len(self.instructions)
-        for needed in self._needs(slot, values):
-            step = self.instructions[needed]
-            if step.op == "number":
-                values[needed] = splat(b, step.detail)
-                b.needs_denormals |= 0 < abs(step.detail) < 2.0**-126
-            elif step.op == "operand":
-                values[needed] = read(int(step.detail))
-            elif step.op == "accumulator":
-                values[needed] = accumulator
-            else:
-                values[needed] = b.let(_OPS[step.op](b, *(values[a] for a in step.arguments)))
-        return values[slot]
-
-    def _needs(self, slot: Slot, known: Mapping[Slot, Expr]) -> Sequence[Slot]:
-        needed = {slot}
-        for earlier in range(slot, -1, -1):
-            if earlier in needed and earlier not in known:
-                needed.update(self.instructions[earlier].arguments)
-        return sorted(needed - known.keys())
+def evaluate(
+    program: Program,
+    b: Builder,
+    read: Callable[[int], Expr],
+    accumulator: Expr = None,
+    *,
+    slot: Slot = -1,
+    known: Mapping[Slot, Expr] | None = None,
+) -> Expr:
+    """Emit what `slot` needs. `read` loads an operand; `known` holds finished reductions."""
+    values = dict(known or {})
+    slot %= len(program.instructions)
+    for needed in program.needs(slot, values):
+        step = program.instructions[needed]
+        if step.op == "number":
+            values[needed] = splat(b, step.detail)
+            b.needs_denormals |= 0 < abs(step.detail) < 2.0**-126
+        elif step.op == "operand":
+            values[needed] = read(int(step.detail))
+        elif step.op == "accumulator":
+            values[needed] = accumulator
+        else:
+            values[needed] = b.let(_OPS[step.op](b, *(values[a] for a in step.arguments)))
+    return values[slot]
 
 
 def _keeping_nan(pick: Callable[..., Expr]) -> Callable[[Builder, Expr, Expr], Expr]:
@@ -114,6 +80,3 @@ _OPS: Mapping[str, Callable[..., Expr]] = {
     "sin": transcendental.sin,
     "cos": transcendental.cos,
 }
-
-# Over the last axis, which stays with size 1.
-REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max"})

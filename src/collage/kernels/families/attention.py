@@ -7,7 +7,8 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.families.tuning import rungs_for, with_other_micro_kernels
 from collage.kernels.family import Call, Family, Knobs, only_output, shape_of
-from collage.kernels.matching.attention import ATTENTION, attention_of
+from collage.kernels.matching.attention import attention_of
+from collage.kernels.matching.attention_pattern import ATTENTION
 from collage.kernels.matching.weights import micro_kernel_for
 from collage.kernels.sizes import round_up
 from collage.plan.target import Target

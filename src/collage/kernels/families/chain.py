@@ -14,7 +14,6 @@ from collage.kernels.codegen.chain import Chain
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.mean import GlobalMean
-from collage.kernels.codegen.program import Program
 from collage.kernels.codegen.view import View
 from collage.kernels.family import (
     Call,
@@ -33,6 +32,7 @@ from collage.kernels.matching.epilogue import accesses, blocked_epilogue
 from collage.kernels.matching.pools import is_mean_of_pixels, need_unblocked_on_host
 from collage.kernels.matching.translate import Translation, is_elementwise, is_row_wise
 from collage.kernels.matching.view import moves, view_of
+from collage.kernels.program import Program
 from collage.plan.target import Target
 
 

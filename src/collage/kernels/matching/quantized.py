@@ -12,11 +12,11 @@ from collage import rules
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
 from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.program import Slot
 from collage.kernels.family import Operand, Unsupported, is_one_number, need, only_output, shape_of
 from collage.kernels.matching.epilogue import accesses, epilogue_of
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import Matrix
+from collage.kernels.program import Slot
 from collage.plan.plan import Shape
 from collage.rules.pattern import Pattern
 

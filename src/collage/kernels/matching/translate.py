@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from collage.graph.graph import Node, Value
 from collage.kernels.abi import MAX_RANK
-from collage.kernels.codegen.program import Instruction, Program, Slot
 from collage.kernels.family import Constant, Operand, Unsupported, need, shape_of
+from collage.kernels.program import Instruction, Program, Slot
 from collage.plan.plan import Shape
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)

@@ -26,10 +26,11 @@ from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.runs import Run
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.tasks import Tasks
-from collage.kernels.codegen.program import Program
+from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import select, splat, transpose
 from collage.kernels.codegen.window import output_sizes
+from collage.kernels.program import Program
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class BoundInput:
         return self.b.let(run.starts[-1] * self.layout.last.step - self.pads[-1])
 
     def _prologue(self, value: Expr) -> Expr:
-        return self.source.prologue.evaluate(self.b, lambda operand: None, value)
+        return evaluate(self.source.prologue, self.b, lambda operand: None, value)
 
     def _padding(self) -> Expr:
         b, dtype = self.b, self.stage.dtype

@@ -1,4 +1,4 @@
-"""What oneDNN fuses behind a convolution or product: the patterns, and how to read a match."""
+"""What libraries fuse behind a convolution or product: the patterns, and how to read a match."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
 class Op(IntEnum):
-    """In the order of `ALGORITHMS` in routine.cpp."""
+    """In the order of `ALGORITHMS` in the dnnl backend's routine.cpp."""
 
     RESIDUAL = 0
     RELU = 1
@@ -145,7 +145,7 @@ def _activation(node: Node) -> PostOp:
         "HardSwish": (Op.HARD_SWISH, 1 / 6, 0.5),
         "Gelu": (Op.GELU_TANH if attributes.get("approximate") == "tanh" else Op.GELU_ERF, 0, 0),
     }
-    need(node.op in post_ops, f"oneDNN does not fuse {node.op}")
+    need(node.op in post_ops, f"it does not fuse {node.op}")
     return post_ops[node.op]
 
 
@@ -178,7 +178,7 @@ def _gated(product: Node, inner: dict[Value, Node]) -> tuple[Value, PostOp]:
             x = besides("Div", scaled, math.sqrt(2)) or besides("Mul", scaled, math.sqrt(0.5))
             if x and found == Counter([gate, x, *halves]):
                 return x, (Op.GELU_ERF, 0, 0)
-    raise Unsupported("its product is not an activation that oneDNN has")
+    raise Unsupported("its product is not an activation that it has")
 
 
 def _number(value: Value | None) -> float | None:
