@@ -14,7 +14,7 @@ from collage.plan.target import HOST, BackendSpec, Target
 from collage.plan.target_file import BACKEND_KEYS
 from collage.runtime.providers import is_on
 
-_KIND_ORDER = ("kernel", "engine", "host")
+_KIND_ORDER = ("gpu", "kernel", "engine", "host")
 
 
 def _entry_points() -> dict[str, EntryPoint]:
@@ -22,7 +22,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def installed_backends(target: Target) -> tuple[list[Backend], dict[str, str]]:
-    """Kernels, engines, then the host; and for each plug-in that does not load, why."""
+    """The GPU's, kernels, engines, the host; and for each plug-in that does not load, why."""
     backends, broken = [], {}
     for name in sorted(_entry_points()):
         try:

@@ -13,6 +13,8 @@ from collage.plan.target import Target
 
 Estimates = Iterable[tuple[Candidate, Cost]] | Mapping[Candidate, Cost]
 
+_GPU_GFLOPS, _GPU_FLOPS_PER_BYTE = 20_000, 20  # about an A100's, in float32
+
 
 class Estimator(Protocol):
     """An estimator that also has a `cache_key` string has its answers kept in the cache."""
@@ -72,15 +74,21 @@ class AnalyticEstimator:
     cut_seconds: float = 2e-4
     device_backends: frozenset[str] = frozenset()  # Their inputs and outputs are copied too.
     copied_bytes_per_second: float = 12e9  # about PCIe 3.0 x16
+    gpu_backends: frozenset[str] = frozenset()  # The search prices their copies.
 
     def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
         for candidate in candidates:
             region = candidate.region
             rate = self.target.flops_per_second(candidate.backend)
+            memory_rate = self.target.gbytes_per_second * 1e9
+            if candidate.backend in self.gpu_backends:
+                rate = 1e9 * (self.target.spec(candidate.backend).gflops or _GPU_GFLOPS)
+                memory_rate = rate / _GPU_FLOPS_PER_BYTE
             computing = sum(map(operations, region.nodes)) / rate
-            crossing = sum(map(size_in_bytes, (*region.reads, *region.outputs)))
-            moving = crossing / (self.target.gbytes_per_second * 1e9)
-            is_inside = candidate.on_host or candidate.backend in self.kernel_backends
+            moving = sum(map(size_in_bytes, (*region.reads, *region.outputs))) / memory_rate
+            is_inside = (
+                candidate.on_host or candidate.backend in self.kernel_backends | self.gpu_backends
+            )
             overhead = self.call_seconds if is_inside else self.cut_seconds
             samples = max((len(value.observed) for value in region.outputs), default=1)
             seconds = max(computing, moving) + overhead * samples

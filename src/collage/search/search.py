@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from collage.backends.gpu import GENERATED, gpu_names
 from collage.cost.estimator import Estimator, pairs
 from collage.graph.region import Region
 from collage.graph.work import is_discontinuous
@@ -11,13 +12,15 @@ from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.plan import SearchReport
 from collage.plan.target import HOST
-from collage.search.cover import cheapest_cover, weight
+from collage.search.cover import Cover, weight
 from collage.search.greedy import greedy_cover
 from collage.search.join import joined, joins
 from collage.search.offers import Offers
 from collage.search.prune import pruned
+from collage.search.transfers import cheapest_with_transfers, transfer_seconds
 
 _CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
+_CLOSE_TO_GPU = 2.0  # Likewise, where the best one's copies are only estimated.
 _WORTH_LOWERING = 1.04  # times as fast. Less may be luck.
 
 # For those of the candidates that fail or give wrong results, why.
@@ -46,6 +49,7 @@ class Search:
         self._exact = True
         self._kept: list[Candidate] = []  # those that the cheapest cover was chosen from
         self._others = [name for name in offers.backends if name != HOST]
+        self._gpu = gpu_names(offers.backends)
 
     def greedy(self) -> Placement:
         while True:
@@ -72,11 +76,14 @@ class Search:
         self, candidates: Sequence[Candidate], baseline: list[Candidate], *, alternatives: bool
     ) -> list[list[Candidate]]:
         costs = {candidate: self.costs[candidate] for candidate in candidates}
-        found = cheapest_cover(len(self.offers.graph.nodes), costs)
+        found = self._cheapest_cover(costs)
         self._exact = found is not None and found.exact
         # A beam may miss the baseline.
-        best = min(found.candidates, baseline, key=self._weight) if found else baseline
+        best = min(found.candidates, baseline, key=self._total) if found else baseline
         return [best, *(self._alternatives(best, costs) if alternatives else ())]
+
+    def _cheapest_cover(self, costs: Mapping[Candidate, Cost]) -> Cover | None:
+        return cheapest_with_transfers(self.offers.graph, costs, self._gpu)
 
     def faster_rungs(self) -> list[Candidate]:
         """After `cheapest`: each region's best variant of each rung, if that beats exact ones."""
@@ -96,7 +103,7 @@ class Search:
         """After `cheapest`: the cover in which these rungs may stand, at so many seconds more."""
         costs = {c: self.costs[c] for c in self._kept if not (c.rung or c in self.offers.refused)}
         costs |= {c: Seconds(self.known_seconds([c]) + more) for c, more in surcharges.items()}
-        found = cheapest_cover(len(self.offers.graph.nodes), costs)
+        found = self._cheapest_cover(costs)
         return found.candidates if found else sorted(self.chosen, key=lambda c: c.region.first)
 
     def choose(self, cover: list[Candidate]) -> Placement:
@@ -149,14 +156,17 @@ class Search:
         is_last_resort = bool(listed) and all(spec.ops is not None for spec in listed)
         for name in self._others if is_last_resort else [HOST, *self._others]:
             if self._prune and name != HOST:
-                yield from pruned(offers, name)
+                yield from (kept := pruned(offers, name))
+                if name in self._gpu - {GENERATED} and GENERATED in self._gpu:
+                    taken = {index for candidate in kept for index in candidate.region.indices}
+                    yield from pruned(offers, GENERATED, taken)  # what that library leaves
             else:
                 yield from (c for offer in offers.of(name) for c in offers.candidates(name, offer))
 
     def _alternatives(
         self, best: list[Candidate], costs: Mapping[Candidate, Cost]
     ) -> list[list[Candidate]]:
-        """A cover without engines, a more exact one, and a nearly as cheap one without kernels."""
+        """A cover without engines, a more exact one, and close ones without kernels or the GPU."""
         graph, backends = self.offers.graph, self.offers.backends
         error_sensitive: set[int] = set()  # nodes whose rounding errors may tip a later decision
         for node in reversed(graph.nodes):
@@ -168,12 +178,13 @@ class Search:
             (lambda c: backends[c.backend].kind != "engine", math.inf),
             (lambda c: c.on_host or error_sensitive.isdisjoint(c.region.indices), math.inf),
             (lambda c: backends[c.backend].kind != "kernel", _CLOSE),
+            (lambda c: c.backend not in self._gpu, _CLOSE_TO_GPU),
         ]
         covers = [best]
         for allows, dearest in (view for view in views if not all(map(view[0], best))):
-            other = cheapest_cover(len(graph.nodes), {c: costs[c] for c in costs if allows(c)})
+            other = self._cheapest_cover({c: costs[c] for c in costs if allows(c)})
             if other and other.candidates not in covers:
-                is_close = self._weight(other.candidates) <= dearest * max(self._weight(best), 1)
+                is_close = self._total(other.candidates) <= dearest * max(self._total(best), 1)
                 covers += [other.candidates] * is_close
         return covers[1:]
 
@@ -204,6 +215,14 @@ class Search:
 
     def _weight(self, cover: Sequence[Candidate]) -> int:
         return sum(weight(candidate, self.costs[candidate]) for candidate in cover)
+
+    def _total(self, cover: Sequence[Candidate]) -> int:
+        """The weight of a whole cover, with its copies to and from the GPU."""
+        return (
+            self._weight(cover) + weight(cover[0], Seconds(transfer_seconds(cover, self._gpu)))
+            if cover
+            else 0
+        )
 
     def _placement(self, cover: list[Candidate], before_joining: Sequence[Candidate]) -> Placement:
         return Placement(cover, self.seconds(before_joining))
