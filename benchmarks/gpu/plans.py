@@ -1,7 +1,7 @@
 """The cheapest cover at one precision, and the cheapest that keeps to each single backend.
 
-A single backend has every convolution and product that it takes, each in its best variant. Generated
-kernels do the rest, fused attention too, so a baseline is stronger than the library alone.
+A single backend has every convolution and product that it takes, each in its best variant.
+Generated kernels do the rest, fused attention too, so that is stronger than the library alone.
 """
 
 from collections.abc import Mapping

@@ -1,7 +1,8 @@
 """The backends of the GPU engine. Their rules need no GPU, so plans can be made anywhere."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from collage.errors import DeviceError, InputError, suggestion
 from collage.gpu import compilers
 from collage.gpu.call import Call, Family
 from collage.gpu.families import attention, chain, copies, cublas, cudnn, cutlass, pools, product
-from collage.gpu.shapes import at_each_shape
+from collage.gpu.shapes import at_each_shape, is_folded
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, Unsupported, need
 from collage.plan.candidate import Candidate, Variant
@@ -77,7 +78,18 @@ class GpuBackend(Backend):
         return {family.label: family for family in self.families if self.arch in family.archs}
 
     def rule(self) -> rules.Rule:
-        return rules.union(*(rules.composite(f.label, f.rule) for f in self._families().values()))
+        return rules.Rule(self._offers)
+
+    def _offers(self, scope: Region) -> Iterator[rules.Offer]:
+        """Families see the graph at the first set of shapes. Only `sizes` sees what that folds."""
+        try:
+            own = next(iter(at_each_shape(scope)))
+        except Unsupported:  # Its check then gives the reason.
+            own = scope
+        left = Region.of(own.graph, (node.index for node in own.nodes if not is_folded(node)))
+        for family in self._families().values():
+            for offer in family.rule.offers(own if family is copies.SIZES else left):
+                yield rules.Offer(replace(offer.region, graph=scope.graph), family.label)
 
     def check(self, offer: rules.Offer) -> str | None:
         families, reasons = self._families(), []

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from collage.backends.backend import Backends
 from collage.backends.gpu import GpuBackend
@@ -14,6 +14,7 @@ from collage.gpu.compilers import binary_name, with_compiled
 from collage.gpu.linker import Bound, Linker, Place
 from collage.gpu.recipe import Source
 from collage.gpu.shapes import at_each_shape
+from collage.graph.graph import Value
 from collage.graph.merge import united
 from collage.graph.region import Region
 from collage.graph.work import MULTIPLY_ACCUMULATE_OPS
@@ -31,6 +32,7 @@ from collage.runtime.gpu.schedule import (
     Port,
     Schedule,
     beside,
+    contents_of,
 )
 from collage.runtime.manifest import Step
 
@@ -41,26 +43,26 @@ def write_gpu_step(
     """The candidates are in an order that can run. What `binaries` lacks is compiled here."""
     whole, first = united([c.region for c in candidates]), backends[candidates[0].backend]
     assert isinstance(first, GpuBackend)
+    taken, given = ([value.name for value in side] for side in (whole.inputs, whole.outputs))
     schedules, launches = [], []
     with beside(path, "data").open("wb") as file:
         weights = _WeightFile(file)
         for region in at_each_shape(whole):
-            calls = [call for c in candidates for call in calls_of(c, backends, region)]
-            own, inputs, outputs = _linked(region, calls)
-            schedules.append(_schedule(region, own, inputs, outputs, weights, first.arch))
-            launches += own
+            linked = _linked(region, candidates, backends)
+            inputs = [region.graph.values[name] for name in taken]
+            schedules.append(_schedule(linked, inputs, region.outputs, weights, first.arch))
+            launches += linked.launches
     sources = (launch.recipe.source for launch in launches if launch.recipe.source)
     for name, binary in with_compiled(binaries, sources, first.arch).items():
         beside(path, name).write_bytes(binary)
     Compiled(first.arch, schedules).write(path)
-    taken, given = ([value.name for value in side] for side in (whole.inputs, whole.outputs))
     return Step("gpu", path.name, taken, given, LOADER)
 
 
 def sources_alone(candidate: Candidate, backends: Backends) -> list[Source]:
     """Those of a step that has just this candidate."""
     regions = at_each_shape(candidate.region)
-    launches = (own for r in regions for own in _linked(r, calls_of(candidate, backends, r))[0])
+    launches = (own for r in regions for own in _linked(r, [candidate], backends).launches)
     return [launch.recipe.source for launch in launches if launch.recipe.source]
 
 
@@ -70,17 +72,22 @@ def calls_of(candidate: Candidate, backends: Backends, at_shape: Region) -> Sequ
     return backend.calls(candidate, replace(candidate.region, graph=at_shape.graph))
 
 
-def _linked(region: Region, calls: Sequence[Call]) -> tuple[list[Bound], list[Place], list[Place]]:
-    linker, graph = Linker(calls), region.graph
-    inputs = [linker.given(Tensor(value)) for value in region.inputs]
+class _Linked(NamedTuple):
+    launches: list[Bound]
+    ports: dict[Value, Place]  # of the inputs and the outputs
+
+
+def _linked(region: Region, candidates: Sequence[Candidate], backends: Backends) -> _Linked:
+    linker = Linker([call for own in candidates for call in calls_of(own, backends, region)])
+    ports, graph = {value: linker.given(Tensor(value)) for value in region.inputs}, region.graph
     for value in region.inputs:
         readers = {graph.nodes[index].op for index in graph.readers[value.name]}
         linker.watch(Tensor(value), may_be_mask=readers.isdisjoint(MULTIPLY_ACCUMULATE_OPS))
     returned = [Tensor(value, dtype=str(value.dtype)) for value in region.outputs]
-    outputs = linker.link(returned)
+    ports |= zip(region.outputs, linker.link(returned), strict=True)
     for tensor in returned:
         linker.watch(tensor, may_be_mask=True)
-    return linker.launches, inputs, outputs
+    return _Linked(linker.launches, ports)
 
 
 class _WeightFile:
@@ -99,14 +106,13 @@ class _WeightFile:
 
 
 def _schedule(
-    region: Region,
-    launches: Sequence[Bound],
-    inputs: Sequence[Place],
-    outputs: Sequence[Place],
+    linked: _Linked,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
     weights: _WeightFile,
     arch: int,
 ) -> Schedule:
-    offsets = offsets_of(launches, [place.buffer for place in (*inputs, *outputs)])
+    offsets = offsets_of(linked.launches, [place.buffer for place in linked.ports.values()])
 
     def address(place: Place) -> Address:
         if place.buffer.weights:
@@ -121,9 +127,12 @@ def _schedule(
         binary = binary_name(recipe.source, arch) if recipe.source else ""
         return Launch(recipe.launcher, recipe.config, operands | {FLAG: Address(FLAG, 0)}, binary)
 
-    taken, given = (
-        [Port(shape_of(v), str(v.dtype), address(p).offset) for v, p in zip(*side, strict=True)]
-        for side in ((region.inputs, inputs), (region.outputs, outputs))
+    def port(value: Value) -> Port:
+        if value not in linked.ports:
+            return Port(shape_of(value), str(value.dtype), 0, contents_of(value.array()))
+        return Port(shape_of(value), str(value.dtype), address(linked.ports[value]).offset)
+
+    size = max((offset + buffer.bytes for buffer, offset in offsets.items()), default=0)
+    return Schedule(
+        [*map(port, inputs)], [*map(port, outputs)], [*map(addressed, linked.launches)], size
     )
-    size = max(offset + buffer.bytes for buffer, offset in offsets.items())
-    return Schedule(taken, given, list(map(addressed, launches)), size)

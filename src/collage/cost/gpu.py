@@ -55,7 +55,7 @@ def _launches(
     linker, dtype = Linker(calls_of(candidate, runner.backends, region)), STORAGE[candidate.rung]
     inputs, outputs = (
         [usual(region.graph, value, dtype if value.dtype == np.float32 else None) for value in side]
-        for side in (region.inputs, region.outputs)
+        for side in (region.inputs, [value for value in region.outputs if not value.is_constant])
     )
     given = {linker.given(tensor).buffer for tensor in inputs}
     linker.link(outputs)

@@ -115,9 +115,10 @@ def _along(ghost: Ghost, axis: int, index: int | slice) -> Ghost:
 
 
 def _sliced(ghost: Ghost, node: Node, result: Value) -> Ghost:
-    starts, ends, axes, steps = (
+    given: list[list[int]] = [
         own.array().tolist() if own else [] for own in map(node.input, range(1, 5))
-    )
+    ]
+    starts, ends, axes, steps = given
     for position, bounds in enumerate(zip(starts, ends, steps or [1] * len(starts), strict=True)):
         ghost = _along(ghost, axes[position] if axes else position, slice(*bounds))
     return ghost

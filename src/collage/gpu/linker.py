@@ -14,8 +14,9 @@ import numpy as np
 from collage.gpu.call import Call, Tensor, Weights
 from collage.gpu.codegen.chain import copy
 from collage.gpu.codegen.images import Padding
+from collage.gpu.codegen.operands import View
 from collage.gpu.codegen.watch import Watch
-from collage.gpu.layout import ghost_of, view_of
+from collage.gpu.layout import ghost_of, operand, row_major, view_of
 from collage.gpu.recipe import Recipe, Signature
 from collage.graph.graph import Value
 from collage.kernels.family import shape_of
@@ -72,6 +73,11 @@ class Linker:
                 )
         for call in self._calls:
             self._add(call, wanted)
+        for tensor in (own for own in outputs if own.value.is_constant):
+            routine = copy((tensor.size,), View("input", (1,)), View("output", (1,)))
+            self._add(
+                Call(routine, {"input": operand(row_major(tensor.value))}, {"output": tensor}), {}
+            )
         return [self._read(tensor) for tensor in outputs]
 
     def watch(self, tensor: Tensor, *, may_be_mask: bool) -> None:

@@ -56,6 +56,8 @@ class Cuts:
     bytes: int
     cost: float  # an estimate: a measured price includes its cuts, but does not set them apart
     kernel_tensors: int  # that cross to or from a kernel, inside the host's session
+    copied_tensors: int = 0  # to or from the GPU engine
+    copied_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -163,17 +165,20 @@ def _cuts(ledger: Ledger) -> Cuts:
     engines = {
         position
         for position, region in enumerate(ledger.regions)
-        if plan.survey.kinds.get(region.backend) not in ("host", "kernel")
+        if plan.survey.kinds.get(region.backend) not in ("host", "kernel", "gpu")
     }
     touched: dict[int, set[int | None]] = defaultdict(set)  # the regions that share each output
     for index, node in enumerate(ledger.nodes):
         for read in node.reads:
             touched[read] |= {ledger.owners.get(index), ledger.owners.get(read)}
-    crossing = [index for index, owners in touched.items() if len(owners) > 1]
+    gpu = {i for i, own in enumerate(ledger.regions) if plan.survey.kinds.get(own.backend) == "gpu"}
+    crossing = [index for index, owners in touched.items() if len(owners) > 1 and owners - gpu]
+    copied = [ledger.nodes[index].bytes for index in crossing if touched[index] & gpu]
     to_engines = [index for index in crossing if touched[index] & engines]
     moved = sum(ledger.nodes[index].bytes for index in to_engines)
     calls = len(engines) if len(ledger.regions) > 1 else 0
     cost = calls * plan.survey.cut_cost + moved / (plan.target.gbytes_per_second * 1e9)
     is_free = plan.search.estimator == "mock"
-    inside = len(crossing) - len(to_engines)
-    return Cuts(calls, len(to_engines), moved, 0.0 if is_free else cost, inside)
+    inside = sum(touched[index].isdisjoint(engines | gpu) for index in crossing)
+    cost = 0.0 if is_free else cost
+    return Cuts(calls, len(to_engines), moved, cost, inside, len(copied), sum(copied))

@@ -158,8 +158,13 @@ def cuts(whole: Explanation) -> Section:
             f"{counted(found.tensors, 'tensor')} ({size(found.bytes)}); "
             f"{'under the mock estimator they are free' if not found.cost else cost}."
         )
-    elif found:
+    elif found and not found.copied_tensors:
         sentences.append("Nothing crosses between engines, so no time goes to that.")
+    if found and found.copied_tensors:
+        sentences.append(
+            f"The GPU copies {counted(found.copied_tensors, 'tensor')} ({size(found.copied_bytes)}) "
+            "to or from other regions. Their prices do not include that, but the race does."
+        )
     if found and found.kernel_tensors:
         sentences.append(
             f"Kernels share {counted(found.kernel_tensors, 'tensor')} with their neighbours inside "

@@ -17,7 +17,8 @@ from collage.plan.cost import Cost, Seconds
 from collage.plan.target import HOST
 from collage.search.cover import Cover, cheapest_cover
 
-_COPY_SECONDS = 15e-6  # to start one and wait for it
+_COPY_SECONDS = 10e-6  # to start one and wait for it
+_STEP_SECONDS = 30e-6  # to call the host for what it takes from the GPU
 
 
 def _seconds(values: Iterable[Value]) -> float:
@@ -59,9 +60,7 @@ def cheapest_with_transfers(
         found = cheapest_cover(len(graph.nodes), _with_presumed_copies(left, gpu))
         stretches = _stretches([c for c in found.candidates if c.backend in gpu]) if found else []
         if not (losing := [own for own in stretches if _loses(own, costs, gpu)]):
-            return found and Cover(
-                found.candidates, found.exact and len(stretches) < 2 and not barred
-            )
+            return found
         barred.update(index for own in losing for c in own for index in c.region.indices)
 
 
@@ -73,6 +72,9 @@ def _with_presumed_copies(
         return costs
     sides = {(candidate.region, candidate.backend in gpu) for candidate in priced}
     copies = {side: _seconds(_crossing(*side, on_gpu)) for side in sides}
+    for region, is_on_gpu in sides:
+        if not is_on_gpu and on_gpu.issuperset(region.indices):
+            copies[region, False] += _STEP_SECONDS
     return {
         **costs,
         **{c: Seconds(own + copies[c.region, c.backend in gpu]) for c, own in priced.items()},

@@ -1,4 +1,4 @@
-"""Generated kernels that gather and join."""
+"""Generated kernels that gather and join, and the arithmetic on sizes, which needs none."""
 
 import math
 
@@ -9,6 +9,7 @@ from collage.gpu.call import Call, Family
 from collage.gpu.codegen.chain import copy
 from collage.gpu.codegen.gather import Gather
 from collage.gpu.layout import ghost_of, is_move, operand, row_major, usual, view_of
+from collage.gpu.shapes import is_folded
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, only_output, shape_of
 
@@ -41,7 +42,16 @@ def _concat(region: Region, knobs: Knobs) -> list[Call]:
     ]
 
 
+def _nothing(region: Region, knobs: Knobs) -> list[Call]:
+    """What it reads and gives must still be able to cross."""
+    for value in (*region.inputs, *region.outputs):
+        row_major(value)
+    return []
+
+
+SIZES = Family("sizes", rules.op_predicate(is_folded), _nothing)
 FAMILIES = [
+    SIZES,
     Family("gather", rules.op_predicate(lambda n: n.op == "Gather" and not is_move(n)), _gather),
     Family("concat", rules.op_predicate(lambda node: node.op == "Concat"), _concat),
 ]

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from collage import rules
 from collage.gpu.call import HALVES, Call, Family, storage
 from collage.gpu.codegen.images import Window
-from collage.gpu.families.layers import OPS, STACKS, fused_of, with_tails
+from collage.gpu.families.layers import OPS, STACKS, fused_of, is_layer, with_tails
 from collage.gpu.layout import operand, row_major
 from collage.gpu.recipe import Recipe
+from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, need, only_output, shape_of
 
@@ -63,6 +64,10 @@ def _variants(region: Region, rung: str) -> list[Knobs]:
     return [{"heuristic": rank} for rank in range(_HEURISTICS)]
 
 
+def _is_product(node: Node) -> bool:
+    return is_layer(node) and math.prod((node.reads[1].shape or ())[2:]) == 1
+
+
 _RUNGS = ("tf32", *HALVES)
 _COMPUTED = rules.op_predicate(
     lambda node: (
@@ -71,7 +76,7 @@ _COMPUTED = rules.op_predicate(
     )
 )
 FAMILIES = [
-    Family("product", with_tails(*OPS), _layer, _variants, _RUNGS),
+    Family("product", with_tails(*OPS, where=_is_product), _layer, _variants, _RUNGS),
     Family("stack", STACKS, _layer, _variants, _RUNGS),
     Family("batched", _COMPUTED, _batched, _variants, _RUNGS),
 ]

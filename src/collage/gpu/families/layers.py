@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -194,8 +194,8 @@ def fused_of(region: Region) -> Fused:
     return Fused(layers, tails, list(map(only_output, parts)), activation)
 
 
-def with_tails(*ops: str) -> rules.Rule:
-    anchors = rules.either(*(rules.op(op, rules.anything, rules.constant) for op in ops))
+def with_tails(*ops: str, where: Callable[[Node], bool] = is_layer) -> rules.Rule:
+    anchors = rules.either(*(rules.op(op, where=where) for op in ops))
     return rules.pattern(with_post_ops(anchors), lambda region: len(region.outputs) == 1)
 
 

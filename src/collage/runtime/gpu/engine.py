@@ -13,7 +13,15 @@ from collage.runtime.feeds import shape_text
 from collage.runtime.gpu.device import Graph, Memory, Pinned, this_device
 from collage.runtime.gpu.lane import Lane
 from collage.runtime.gpu.launchers import LAUNCHERS
-from collage.runtime.gpu.schedule import ARENA, FLAG, WEIGHTS, Compiled, Schedule, beside
+from collage.runtime.gpu.schedule import (
+    ARENA,
+    FLAG,
+    WEIGHTS,
+    Compiled,
+    Schedule,
+    beside,
+    contents_of,
+)
 from collage.runtime.gpu.transfers import Download, Upload
 
 
@@ -46,9 +54,14 @@ class Engine:
         stream.clear(arena)
         stream.upload(self._memories[WEIGHTS].address, stored.ctypes.data, stored.size)
         self.graphs = self._captured(schedules)
+        self._are_compiled_in = [bool(port.contents) for port in schedules[0].inputs]
         self._ports = {
-            tuple(port.shape for port in schedule.inputs): (
-                [Upload(port, arena.address, stream) for port in schedule.inputs],
+            tuple((port.shape, port.contents) for port in schedule.inputs): (
+                {
+                    i: Upload(port, arena.address, stream)
+                    for i, port in enumerate(schedule.inputs)
+                    if not port.contents
+                },
                 graph,
                 [Download(port, arena.address, stream) for port in schedule.outputs],
             )
@@ -76,16 +89,18 @@ class Engine:
         return list(map(self.stream.capture, self._work))
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        shapes = tuple(array.shape for array in inputs)
-        if shapes not in self._ports:
-            raise ValueError(f"the GPU has no code for inputs {', '.join(map(shape_text, shapes))}")
-        uploads, graph, downloads = self._ports[shapes]
+        pairs = zip(inputs, self._are_compiled_in, strict=True)
+        key = tuple((x.shape, contents_of(x) if is_known else "") for x, is_known in pairs)
+        if key not in self._ports:
+            shapes = ", ".join(shape_text(array.shape) for array in inputs)
+            raise ValueError(f"the GPU has no code for {shapes}: optimise with such --inputs too")
+        uploads, graph, downloads = self._ports[key]
         with self._turn:
             self._device.use()
             self._flag[0] = 0
             try:
-                for upload, array in zip(uploads, inputs, strict=True):
-                    upload.start(array)
+                for position, upload in uploads.items():
+                    upload.start(inputs[position])
                 self.stream.replay(graph)
                 outputs = [download.start() for download in downloads]
             finally:

@@ -1,10 +1,13 @@
 """A compiled GPU step: a JSON file of launches, with their weights and binaries beside it."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from collage.plan.decode import decoded
 
@@ -35,6 +38,7 @@ class Port:
     shape: tuple[int, ...]
     dtype: str
     offset: int
+    contents: str = ""  # of an input that is compiled in, and has no place
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,10 @@ class Compiled:
     @staticmethod
     def read(path: Path) -> "Compiled":
         return decoded(Compiled, json.loads(path.read_text(encoding="utf-8")), path.name)  # type: ignore[no-any-return]
+
+
+def contents_of(array: NDArray[Any]) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def beside(path: Path, name: str) -> Path:
