@@ -1,9 +1,9 @@
 // CUTLASS's implicit GEMM with a fused bias, residual and activation. A product is a convolution
 // with one tap. The including file gives Element, Operator, the tile and STAGES.
 
-#include <cutlass/conv/device/implicit_gemm_convolution.h>
 #include <cutlass/conv/kernel/default_conv2d_fprop_with_broadcast.h>
-#include <cutlass/cutlass.h>
+// This one needs the other's includes.
+#include <cutlass/conv/device/implicit_gemm_convolution.h>
 
 namespace {
 

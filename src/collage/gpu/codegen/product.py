@@ -62,7 +62,7 @@ class Tiling:
 
     def registers(self, is_split: bool) -> int:
         """About what a thread needs: sums, addresses, and split fragments."""
-        return self.columns // 2 + 56 + 40 * is_split
+        return self.columns // 2 + 44 + 24 * is_split
 
     def resident(self, is_split: bool) -> int:
         """The blocks that a multiprocessor holds at once."""
