@@ -102,7 +102,7 @@ def test_only_cutlass_fuses_an_exact_gelu():
         ("cutlass", (6, 8, 3, 3), {}, "its columns are no multiple of 4"),
         ("cutlass", (8, 8, 33, 1), {}, "it has over 32 taps along an axis"),
         ("cublas", (8, 8, 1, 1), {"strides": [2, 2]}, "it is not pointwise"),
-        ("nvrtc", (8, 4, 3, 3), {"group": 2}, "it has groups"),
+        ("nvrtc", (8, 4, 3, 3), {"group": 2}, "it is not depthwise"),
     ],
 )
 def test_a_library_refuses_what_is_past_its_limits(backend, filters, attributes, reason):

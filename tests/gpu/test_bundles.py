@@ -91,7 +91,6 @@ def test_results_stay_the_callers_however_many_threads_call(encoding):
     calls = [feeds | {"ids": (feeds["ids"] + shift) % 30} for shift in range(12)]
     with ThreadPoolExecutor(3) as threads:
         rows = list(threads.map(lambda own: session.run(None, own)[0][0], calls))
-    del session
     assert worst_error(rows, [on_host(model, own)[0][0] for own in calls]) < 1e-4
 
 

@@ -138,3 +138,23 @@ def test_automatic_padding(auto_pad):
         net.input("x", noise(1, 4, 8, 7)), weights(4, 4, 3, 2), strides=[2, 2], auto_pad=auto_pad
     )
     check(net, y, knobs={"parts": 1})
+
+
+@pytest.mark.parametrize("backend", ["nvrtc", "cudnn", "cutlass"])
+def test_sequences_are_images_of_one_row(backend):
+    net = Net()
+    y = net.Conv(
+        net.input("x", noise(2, 5, 21)), weights(12, 5, 3), noise(12), pads=[2, 2], dilations=[2]
+    )
+    y = net.Conv(net.Relu(y), weights(8, 12, 4), strides=[2])
+    check(net, net.MaxPool(y, kernel_shape=[3], pads=[1, 1]), backend)
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (5, 2), (4,)])
+def test_a_depthwise_convolution_with_its_epilogue(taps):
+    net, rank = Net(), len(taps)
+    x = net.input("x", noise(2, 12, *[9] * rank))
+    y = net.Conv(
+        x, weights(12, 1, *taps), noise(12), group=12, pads=[1] * 2 * rank, strides=[2] * rank
+    )
+    check(net, net.Clip(y, 0.0, 1.0), labels=["depthwise"])

@@ -74,12 +74,13 @@ def _timed(lane: Lane, trial: Trial, pools: Mapping[str, Memory], spoiler: Memor
         ]
         for enqueue in work[: len(launchers)]:
             enqueue()
+        stream.wait()
         graph = stream.capture(work)
     except (DeviceError, MemoryError) as refusal:
         stream.wait()
         return str(refusal)
     rounds = []
     for _ in range(_ROUNDS):
-        stream.clear(spoiler)  # It empties the cache, and hides the time that the launch takes.
+        stream.spoil(spoiler)  # It empties the cache, and hides the time that the launch takes.
         rounds.append(stream.seconds_of(partial(stream.replay, graph)))
     return median(rounds) / trial.repeats

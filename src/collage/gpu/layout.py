@@ -22,16 +22,15 @@ from collage.kernels.family import Unsupported, need, shape_of
 # Stands for a tensor, with a byte for each element, so that NumPy works out the strides of views.
 Ghost = NDArray[np.uint8]
 
-CHANNELS_LAST = (0, 2, 3, 1)
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _TYPES = ("bool", "float32", "int32", "int64")
-_MOST_ELEMENTS = 2**30  # Kernels count in 32 bits.
+_MOST_ELEMENTS = 2**29  # Kernels count in 32 bits, and CUTLASS counts bytes.
 
 
 @lru_cache(maxsize=32)
 def _images(graph: Graph) -> set[Value]:
     images: set[Value] = set()
-    for node in (node for node in graph.nodes if len(node.outputs[0].shape or ()) == 4):
+    for node in (node for node in graph.nodes if len(node.outputs[0].shape or ()) in (3, 4)):
         keeps_layout = kind_of(node) <= Kind.BROADCAST or node.op == "Concat"
         if node.op in ("Conv", "AveragePool", "MaxPool") or (
             keeps_layout and images & {*node.reads}
@@ -40,10 +39,17 @@ def _images(graph: Graph) -> set[Value]:
     return images
 
 
+def image_shape(value: Value) -> tuple[int, ...]:
+    """As [image][channel][y][x]. A sequence is an image of one row."""
+    shape = shape_of(value)
+    need(len(shape) in (3, 4), "it is neither 1-D nor 2-D")
+    return *shape[:2], *(1,) * (4 - len(shape)), *shape[2:]
+
+
 def row_major(value: Value, dtype: str | None = None) -> Tensor:
     need(str(value.dtype) in _TYPES, f"the GPU takes no {value.dtype} tensors")
     need(
-        0 < math.prod(shape_of(value)) < _MOST_ELEMENTS, "a tensor is empty, or has 2**30 elements"
+        0 < math.prod(shape_of(value)) < _MOST_ELEMENTS, "a tensor is empty, or has 2**29 elements"
     )
     return Tensor(value, 0, dtype)
 
@@ -68,8 +74,8 @@ def operand(tensor: Tensor) -> Tensor | Weights:
     def laid_out() -> NDArray[Any]:
         if not tensor.channels:
             return value.array()
-        padding = [(0, 0)] * 3 + [(0, tensor.channels - shape_of(value)[1])]
-        return np.pad(value.array().transpose(CHANNELS_LAST), padding)
+        array = np.moveaxis(value.array(), 1, -1)
+        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, tensor.channels - array.shape[-1])])
 
     return Weights(laid_out, tensor.size, tensor.dtype or str(value.dtype))
 
@@ -78,7 +84,7 @@ def ghost_of(tensor: Tensor) -> Ghost:
     shape, untouched = shape_of(tensor.value), np.empty(tensor.size, np.uint8)
     if not tensor.channels:
         return untouched.reshape(shape)
-    return untouched.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2)[:, : shape[1]]
+    return np.moveaxis(untouched.reshape(shape[0], *shape[2:], -1), -1, 1)[:, : shape[1]]
 
 
 def view_of(name: str, ghost: Ghost) -> View:

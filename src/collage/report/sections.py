@@ -162,8 +162,9 @@ def cuts(whole: Explanation) -> Section:
         sentences.append("Nothing crosses between engines, so no time goes to that.")
     if found and found.copied_tensors:
         sentences.append(
-            f"The GPU copies {counted(found.copied_tensors, 'tensor')} ({size(found.copied_bytes)}) "
-            "to or from other regions. Their prices do not include that, but the race does."
+            f"The GPU copies {counted(found.copied_tensors, 'tensor')} "
+            f"({size(found.copied_bytes)}) to or from other regions. The race includes that, and "
+            "their prices do not."
         )
     if found and found.kernel_tensors:
         sentences.append(

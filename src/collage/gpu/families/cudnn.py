@@ -11,7 +11,7 @@ from collage import rules
 from collage.gpu.call import Call, Family, Tensor, Weights, storage
 from collage.gpu.families.layers import fused_of, with_tails
 from collage.gpu.families.pools import POOLS, pool_of
-from collage.gpu.layout import channels_last, operand, row_major
+from collage.gpu.layout import channels_last, image_shape, operand, row_major
 from collage.gpu.recipe import Recipe
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, need, only_output, shape_of
@@ -86,7 +86,7 @@ def _pool(region: Region, knobs: Knobs) -> list[Call]:
         "mode": pool.mode,
         "channels_last": 1,
         "input": pool.shape,
-        "output": shape_of(result),
+        "output": image_shape(result),
     }
     config |= {"taps": window.taps, "pads": window.before, "strides": window.strides}
     tensors = (channels_last(value, dtype) for value in (region.nodes[0].reads[0], result))

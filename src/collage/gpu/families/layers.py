@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from collage import rules
 from collage.gpu.call import Tensor, Weights
-from collage.gpu.codegen.images import Window
+from collage.gpu.codegen.images import Pair, Window
 from collage.gpu.codegen.product import Problem
-from collage.gpu.layout import CHANNELS_LAST, channels_last, operand, row_major
+from collage.gpu.layout import channels_last, image_shape, operand, row_major
 from collage.graph.graph import Node, Value
 from collage.graph.region import Region
 from collage.graph.work import has_float_weights
@@ -32,12 +32,15 @@ _ACTIVATIONS: dict[PostOp, str] = {
 
 def window_of(node: Node, taps: Sequence[int]) -> Window:
     """Of a convolution or a pool."""
-    attributes, (_, _, *sizes) = node.attributes, shape_of(node.reads[0])
-    need(len(sizes) == len(taps) == 2, "it is not 2-D")
-    strides, dilations = (
-        tuple(attributes.get(name) or (1, 1)) for name in ("strides", "dilations")
-    )
-    pads, auto_pad = attributes.get("pads") or (0,) * 4, attributes.get("auto_pad", "NOTSET")
+    attributes, rank, sizes = node.attributes, len(taps), image_shape(node.reads[0])[2:]
+
+    def pair(given: Sequence[int] | None, neutral: int) -> Pair:
+        return (neutral, neutral, *(given or ()))[-2:]
+
+    strides, dilations = (pair(attributes.get(name), 1) for name in ("strides", "dilations"))
+    taps, stated = pair(taps, 1), attributes.get("pads") or ()
+    pads = [*pair(stated[:rank], 0), *pair(stated[rank:], 0)]
+    auto_pad = attributes.get("auto_pad", "NOTSET")
     if auto_pad != "NOTSET":
         need(dilations == (1, 1), "its padding has a rare form")
         axes = zip(sizes, taps, strides, strict=True)
@@ -45,7 +48,7 @@ def window_of(node: Node, taps: Sequence[int]) -> Window:
         before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
         pads = [*before, *np.subtract(totals, before).tolist()]
     need(min(pads) >= 0, "its padding has a rare form")
-    return Window((taps[0], taps[1]), strides, dilations, tuple(pads[:2]), tuple(pads[2:]))
+    return Window(taps, strides, dilations, tuple(pads[:2]), tuple(pads[2:]))
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ class Layer:
             matrix = weights if attributes.get("transB") else weights.T
             return np.asarray(matrix[:, None, None] * np.float32(attributes.get("alpha", 1)))
         spare = self.problem.image[3] // self.groups - weights.shape[1]
-        return np.pad(weights.transpose(CHANNELS_LAST), [(0, 0)] * 3 + [(0, spare)])
+        filters = np.moveaxis(weights, 1, -1).reshape(len(weights), *self.problem.window.taps, -1)
+        return np.pad(filters, [(0, 0)] * 3 + [(0, spare)])
 
     def bias(self) -> NDArray[Any]:
         own, beta = self.node.input(2), self.node.attributes.get("beta", 1)
@@ -104,9 +108,11 @@ def layer_of(node: Node) -> Layer:
     data, bias = shape_of(node.input(0)), node.input(2)
     need(bias is None or bias.is_constant, "its bias is not constant")
     if node.op == "Conv":
-        window, (_, columns, *extent) = window_of(node, weights[2:]), shape_of(result)
-        image = tuple(data[axis] for axis in CHANNELS_LAST)
-        return Layer(node, Problem(image, window, (extent[0], extent[1]), columns))
+        (images, channels, *sizes), (_, columns, *extent) = map(
+            image_shape, (node.reads[0], result)
+        )
+        window = window_of(node, weights[2:])
+        return Layer(node, Problem((images, *sizes, channels), window, tuple(extent), columns))
     need(len(weights) == 2, "its weights are not one matrix")
     need(not node.attributes.get("transA"), "its rows are transposed")
     need(bias is None or per_channel(bias, result, -1) is not None, "its bias differs by row")

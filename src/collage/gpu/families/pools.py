@@ -4,9 +4,9 @@ from collage import rules
 from collage.gpu.call import Call, Family
 from collage.gpu.codegen.images import Pool
 from collage.gpu.families.layers import window_of
-from collage.gpu.layout import channels_last, operand
+from collage.gpu.layout import channels_last, image_shape, operand
 from collage.graph.region import Region
-from collage.kernels.family import Knobs, need, only_output, shape_of
+from collage.kernels.family import Knobs, need, only_output
 
 POOLS = ("AveragePool", "MaxPool")
 
@@ -14,10 +14,10 @@ POOLS = ("AveragePool", "MaxPool")
 def pool_of(region: Region) -> Pool:
     node, result = region.nodes[0], only_output(region)
     need(len(node.outputs) == 1 and result.dtype == "float32", "its result is not just float32")
-    shape, extent = shape_of(node.reads[0]), shape_of(result)[2:]
+    shape, extent = image_shape(node.reads[0]), image_shape(result)[2:]
     window = window_of(node, node.attributes.get("kernel_shape") or shape[2:])
     mean = "mean_with_pads" if node.attributes.get("count_include_pad") else "mean"
-    return Pool("max" if "Max" in node.op else mean, shape, (extent[0], extent[1]), window)
+    return Pool("max" if "Max" in node.op else mean, shape, extent, window)
 
 
 def _calls(region: Region, knobs: Knobs) -> list[Call]:

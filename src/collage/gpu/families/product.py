@@ -1,4 +1,4 @@
-"""Generated convolutions and products with their epilogues. The knobs are those of a `Tiling`."""
+"""Generated convolutions and products with their epilogues. A product's knobs are a `Tiling`."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from collage import rules
 from collage.gpu.call import HALVES, Call, Family, Operands, Tensor, Weights, storage
+from collage.gpu.codegen.images import Depthwise
 from collage.gpu.codegen.operands import View
 from collage.gpu.codegen.product import Problem, Product, Tiling
 from collage.gpu.codegen.program import Epilogue
 from collage.gpu.families.layers import STACKS, Layer, anchored, fused_of, is_layer, layer_of
 from collage.gpu.families.tilings import likeliest_tilings
 from collage.gpu.families.translate import GpuTranslation
-from collage.gpu.layout import CHANNELS_LAST, ghost_of, view_of
+from collage.gpu.layout import ghost_of, image_shape, operand, view_of
+from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, need, only_output, shape_of
 from collage.kernels.matching.translate import is_elementwise
@@ -76,13 +78,18 @@ def _tiling(knobs: Knobs) -> Tiling:
     return Tiling(**{name: value for name, value in knobs.items() if name != "rung"})
 
 
-def _layer(region: Region, knobs: Knobs) -> list[Call]:
-    (layer, after), result, dtype = anchored(region), only_output(region), storage(knobs)
-    (layer, problem), accumulator = _aligned(layer, knobs.get("rung", "")), layer.node.outputs[0]
-    shape, translation = shape_of(result), GpuTranslation(accumulator)
+def _epilogue(
+    region: Region, dtype: str | None
+) -> tuple[Epilogue, dict[str, Tensor | Weights], View]:
+    """With its operands, and the view of the output."""
+    (layer, after), result = anchored(region), only_output(region)
+    accumulator, shape = layer.node.outputs[0], shape_of(result)
     need(shape == shape_of(accumulator), "what follows it changes its shape")
+    order = list(range(len(shape)))
+    order.append(order.pop(layer.channel_axis))
+    translation = GpuTranslation(accumulator)
     if layer.node.input(2):
-        bias = translation.constant(layer.bias().reshape(-1, *[1, 1] * layer.is_convolution))
+        bias = translation.constant(layer.bias().reshape(-1, *[1] * (len(shape) - 1 - order[-1])))
         translation.redefine(accumulator, translation("add", translation.slot(accumulator), bias))
     translation.add(after)
     program = translation.program(result)
@@ -92,12 +99,26 @@ def _layer(region: Region, knobs: Knobs) -> list[Call]:
     for name, own in inputs.items():  # A residual is as narrow as the input.
         if isinstance(own, Tensor) and own.size == output.size and own.value.dtype == np.float32:
             inputs[name] = replace(own, dtype=dtype)
-    order = CHANNELS_LAST if layer.is_convolution else range(len(shape))
     written, *views = (v.permuted(order) for v in (view_of("output", ghost_of(output)), *views))
-    epilogue = Epilogue(program, tuple(shape[axis] for axis in order), views)
+    return Epilogue(program, tuple(shape[axis] for axis in order), views), inputs, written
+
+
+def _layer(region: Region, knobs: Knobs) -> list[Call]:
+    (layer, problem), dtype = _aligned(anchored(region)[0], knobs.get("rung", "")), storage(knobs)
+    epilogue, inputs, written = _epilogue(region, dtype)
     routine = Product(problem, _tiling(knobs), epilogue, written)
-    inputs["input"] = layer.input(dtype)
+    inputs["input"], output = layer.input(dtype), layer.tensor(only_output(region), dtype)
     return _call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
+
+
+def _depthwise(region: Region, knobs: Knobs) -> list[Call]:
+    layer, (epilogue, inputs, _) = anchored(region)[0], _epilogue(region, None)
+    problem, data = layer.problem, layer.node.reads[0]
+    need(layer.groups == problem.columns == problem.image[3], "it is not depthwise")
+    inputs["input"] = operand(layer.tensor(data, None))
+    inputs["weights"] = Weights(lambda: np.moveaxis(layer.filters(), 0, -1), problem.depth)
+    routine = Depthwise(image_shape(data), problem.extent, problem.window, epilogue)
+    return [Call(routine, inputs, {"output": layer.tensor(only_output(region), None)})]
 
 
 def _stack(region: Region, knobs: Knobs) -> list[Call]:
@@ -118,8 +139,15 @@ def _variants(region: Region, rung: str) -> list[Knobs]:
     return list(map(asdict, likeliest_tilings(problem, not rung)))
 
 
-_LAYERS = rules.fuse(rules.op_predicate(is_layer), is_elementwise)
+def _with_epilogues(*, has_groups: bool) -> rules.Rule:
+    def is_anchor(node: Node) -> bool:
+        return is_layer(node) and (node.attributes.get("group", 1) > 1) == has_groups
+
+    return rules.fuse(rules.op_predicate(is_anchor), is_elementwise)
+
+
 FAMILIES = [
-    Family("product", _LAYERS, _layer, _variants, HALVES, _HOPPER),
+    Family("depthwise", _with_epilogues(has_groups=True), _depthwise),
+    Family("product", _with_epilogues(has_groups=False), _layer, _variants, HALVES, _HOPPER),
     Family("stack", STACKS, _stack, _variants, HALVES, _HOPPER),
 ]

@@ -12,6 +12,7 @@ _ALGORITHMS = {"implicit_gemm": 0, "precomputed_gemm": 1, "winograd": 6, "unfuse
 _TENSOR_CORES, _FMA_ONLY = 1, 3
 _CROSS_CORRELATION = _PROPAGATE_NAN = _SOFTMAX_ACCURATE = 1
 _SOFTMAX_OVER_INSTANCE = 0
+_LEAST_WORKSPACE = 64 << 20  # bytes. cuDNN tells only what the unfused convolution needs.
 _ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
 
 
@@ -42,6 +43,7 @@ def convolution(lane: Lane, config: Config, binary: str) -> Launcher:
     activation = _described("Activation", "Activation", mode, _PROPAGATE_NAN, c_double(0))
     size, problem = c_size_t(), (data, filters, operation, result, algorithm)
     CUDNN("GetConvolutionForwardWorkspaceSize", lane.cudnn, *problem, byref(size))
+    size.value = max(size.value, _LEAST_WORKSPACE)
     lane.reserve(size.value)
 
     def launch(pointers: Pointers) -> None:

@@ -15,12 +15,21 @@ from collage.errors import DeviceError, DeviceLost, summary
 
 Enqueue = Callable[[], object]  # puts work on a stream
 
+# After one of these, every call of the process fails.
+_FAULTS = frozenset(
+    {"ASSERT", "ECC_UNCORRECTABLE", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"}
+    | {"ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC"}
+    | {"MISALIGNED_ADDRESS"}
+)
+
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """A driver function's result, if it has one."""
     status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("Failed to allocate memory on the GPU")
+    if status.name.removeprefix("CUDA_ERROR_") in _FAULTS:
+        raise DeviceLost(f"the GPU fails with {status.name}")
     if status:
         raise DeviceError(f"{function.__name__} fails with {status.name}")
     return results[0] if results else None
@@ -117,13 +126,12 @@ class Stream:
     def copy(self, to: int, source: int, size: int) -> None:
         call(driver.cuMemcpyDtoDAsync, to, source, size, self.handle)
 
-    def clear(self, memory: Memory) -> None:
-        call(driver.cuMemsetD8Async, memory.address, 0, memory.size, self.handle)
+    def spoil(self, memory: Memory) -> None:
+        """With NaN, so that a launch which reads what nothing wrote fails its check."""
+        call(driver.cuMemsetD8Async, memory.address, 0xFF, memory.size, self.handle)
 
     def wait(self) -> None:
-        (status,) = driver.cuStreamSynchronize(self.handle)
-        if status:
-            raise DeviceLost(f"the GPU fails with {status.name}")
+        call(driver.cuStreamSynchronize, self.handle)
 
     def capture(self, work: Iterable[Enqueue]) -> Graph:
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -51,7 +51,7 @@ class Engine:
             FLAG: (flag := Pinned(1)),
         }
         self._flag = np.asarray(flag)
-        stream.clear(arena)
+        stream.spoil(arena)
         stream.upload(self._memories[WEIGHTS].address, stored.ctypes.data, stored.size)
         self.graphs = self._captured(schedules)
         self._are_compiled_in = [bool(port.contents) for port in schedules[0].inputs]
