@@ -61,13 +61,16 @@ def main() -> None:
     spawning = multiprocessing.get_context("spawn")
     with spawning.Manager() as shared, ProcessPoolExecutor(len(cases), spawning) as pool:
         together, turn = shared.Barrier(len(cases)), shared.Lock()
-        futures = {case: pool.submit(measure, case, _FOLDER, together, turn) for case in cases}
-        for future in as_completed(futures.values()):
+        futures = {pool.submit(measure, case, _FOLDER, together, turn): case for case in cases}
+        results = {}
+        for future in as_completed(futures):
             if future.exception():
                 together.abort()
-                future.result()
-    results = {case: future.result() for case, future in futures.items()}
-    (_FOLDER / "rounds.json").write_text(json.dumps([vars(c) | own for c, own in results.items()]))
+            results[futures[future]] = future.result()
+            (_FOLDER / "rounds.json").write_text(
+                json.dumps([vars(c) | r for c, r in results.items()])
+            )
+    results = {case: results[case] for case in cases}
     print(f"On the GPU:\n\n{_table(results, 'on_gpu')}\n")
     print(f"From arrays to arrays:\n\n{_table(results, 'on_arrays')}\n")
     for case, result in results.items():
