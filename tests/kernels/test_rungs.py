@@ -137,8 +137,8 @@ def test_weights_that_are_not_finite_get_no_rung(tmp_path):
     )
 
 
-@pytest.mark.parametrize("isa", [isa for isa, rung in SOME if rung == "int8"])
-def test_conditioning_tames_channels_that_stand_out(isa):
+@pytest.mark.parametrize(("isa", "rung"), [own for own in SOME if own[1] in ("int8", "two_bytes")])
+def test_conditioning_tames_channels_that_stand_out(isa, rung):
     def rows(seed):
         x = noise(40, 256, seed=seed)
         x[:, 7], x[:, 100] = x[:, 7] * 60, x[:, 100] + 200
@@ -149,9 +149,9 @@ def test_conditioning_tames_channels_that_stand_out(isa):
     model, feeds = dense(weights, rows(0))
     errors = []
     for conditioned in (0, 1):
-        with kernel(model, feeds, "product", isa=isa, rung="int8", conditioned=conditioned) as run:
+        with kernel(model, feeds, "product", isa=isa, rung=rung, conditioned=conditioned) as run:
             errors.append(rms_error(run({"x": rows(1)}), reference(model, {"x": rows(1)})))
-    assert errors[1] < ERRORS["int8"][1] < errors[0] / 5
+    assert errors[1] < ERRORS[rung][1] < errors[0] / 5
 
 
 def convolution(op, weights, attributes):

@@ -230,7 +230,7 @@ _BYTES = Scaling(Limits(peak=127), Limits(peak=127), wants_conditioning=True)
 _DEEP_BYTES = Scaling(
     Limits(peak=127, half_run_norm=178), Limits(127, half_run_norm=179, pair=127), True
 )
-_TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639))
+_TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639), wants_conditioning=True)
 _DEEP = _bytes(DeepUnit(_add_pairs, temporaries=2, widen=_widen), ("avx2", "avx512"))
 _TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None, rank=None)
 _RUNGS = [
