@@ -201,9 +201,9 @@ def test_without_a_device_webgpu_says_why_and_nothing_else(variables):
     assert len(webgpu["reason"]) < 250 and done.stderr == ""
 
 
-def test_kernels_come_first_and_the_host_last():
+def test_the_gpu_comes_first_and_the_host_last():
     kinds = [each.kind for each in installed_backends(Target())[0]]
-    assert list(dict.fromkeys(kinds)) == ["kernel", "engine", "host"]
+    assert list(dict.fromkeys(kinds)) == ["gpu", "kernel", "engine", "host"]
     assert kinds == sorted(kinds, key=kinds.index)
 
 
