@@ -76,8 +76,8 @@ class MeasuredEstimator:
     def _is_behind_gpu(self, instances: Instances) -> bool:
         indices = {index for candidate in instances for index in candidate.region.indices}
         left = sum(self._trials.host_seconds[index] for index in indices - self._taken_by_gpu)
-        is_on_cpu = not self._runner.backends[instances[0].backend].is_device
-        return is_on_cpu and left < _GPU_LEAD * sum(map(self._trials.on_host, instances))
+        is_taken = left < _GPU_LEAD * sum(map(self._trials.on_host, instances))
+        return is_taken and not self._runner.backends[instances[0].backend].is_device
 
     def _estimate_others(self, pending: Sequence[Instances]) -> Priced:
         kernels: list[Instances] = []
