@@ -5,7 +5,7 @@ each node is presumed to be on the GPU if it can be, and a candidate pays for ev
 exchanges with the other side. A stretch on the GPU that does not earn its copies is then barred.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from collage.cost.estimator import AnalyticEstimator
 from collage.graph.graph import Graph, Value
@@ -48,8 +48,10 @@ def transfer_seconds(cover: Iterable[Candidate], gpu: Container[str]) -> float:
 
 
 def cheapest_with_transfers(
-    graph: Graph, costs: Mapping[Candidate, Cost], gpu: Container[str]
+    graph: Graph, costs: Mapping[Candidate, Cost], gpu: Collection[str]
 ) -> Cover | None:
+    if not gpu:
+        return cheapest_cover(len(graph.nodes), costs)
     barred: set[int] = set()
     while True:
         left = {
