@@ -149,7 +149,7 @@ def test_is_measured_first_and_its_loop_holds_twelve_products_for_eight_loads(la
     listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
     letters = {"tileloadd": "L", "tdpbf16ps": "P", "tilestored": "S", "ldtilecfg": "C"}
     found = "".join(letters[name] for name in re.findall("|".join(letters), listing))
-    assert "LLLLPPPPLLPPPPLLPPPP" in found and found.count("C") == 1
+    assert "LLPLPLPPLPPLPPLPLPPP" in found and found.count("C") == 1
     assert "tilerelease" not in listing
 
 
@@ -162,7 +162,7 @@ def test_a_few_rows_get_the_rungs_alone(tmp_path):
 
 
 @pytest.mark.parametrize("label", ["product", "conv", "attention"])
-@pytest.mark.parametrize("rung", ["two_bytes", "bfloat16", "int8"])
+@pytest.mark.parametrize("rung", ["two_bytes", "int12", "bfloat16", "int8"])
 def test_a_rung(split, rung, label):
     model, feeds = dense(300, 70) if label == "product" else layer(label)
     feeds = {"x": feeds["x"] / (3 if label == "attention" else 1)}

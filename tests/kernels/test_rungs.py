@@ -24,6 +24,7 @@ from tests.nets import Net, noise, on_host
 ERRORS = {
     "two_bytes": (1e-5, 3e-4),
     "int16": (1e-5, 1.5e-3),
+    "int12": (3e-4, 3e-3),
     "bfloat16": (5e-4, 6e-3),
     "int8_weights": (2e-3, 1.5e-2),
     "int8": (2e-3, 3e-2),

@@ -11,12 +11,13 @@ from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.codegen.conv.filters import filter_gather
-from collage.kernels.codegen.conv.lines import Lines, can_round_lines
+from collage.kernels.codegen.conv.lines import Lines, can_round_lines, pixel_depth
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.patches import Patches
 from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
+from collage.kernels.codegen.gemm.row_output import RowOutput
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.families.conv_tuning import Problem, promising, promising_rungs
 from collage.kernels.families.tuning import direct_gemm, direct_knobs, upgraded
@@ -115,10 +116,19 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     need(not by_lines or can_round_lines(layout, micro), "its lines cannot be rounded once")
     kind = Lines if by_lines else Tiles
     source = kind(layout, "blocked" if "input" in blocked else "plain", program)
-    sink = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
+    sink: Outputs | RowOutput = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
+    if (
+        by_lines
+        and micro.is_matrix
+        and epilogue.blocked
+        and node.op == "Conv"
+        and layout.groups == 1
+    ):
+        sink = RowOutput(layout.filters, epilogue)
     gather = partial(filter_gather, layout, own.channels, own.filters)
     found = channels_for(region.graph, node, knobs)
-    weights = weight_operands(matrix, micro, gather, layout.depth, isa.lanes, found)
+    period = pixel_depth(layout, micro) if by_lines else 0
+    weights = weight_operands(matrix, micro, gather, layout.depth, isa.lanes, found, period)
     return Call(
         Gemm(source, layout.weights, micro, layout.tile, sink),
         {"input": data, **weights, **operands},

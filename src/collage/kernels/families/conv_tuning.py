@@ -23,7 +23,7 @@ from collage.kernels.codegen.conv.lines import can_round_lines
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32
-from collage.kernels.codegen.gemm.units import MatrixUnit, Tile
+from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.window import Window
 from collage.kernels.families.tuning import core_knobs, rungs_for, tile_of, with_other_micro_kernels
 from collage.kernels.family import Knobs
@@ -150,7 +150,7 @@ def _choices(
             stored = layout.weight_words * _narrowing(micro_kernel)
             if base.transformed_axes and stored > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
                 continue
-            blocks = 2 if isinstance(micro_kernel.unit, MatrixUnit) else 1
+            blocks = 2 if micro_kernel.is_matrix else 1
             units = _block_units(problem, layout, blocks * _BLOCK_FLOATS)
             cycles = _cycles(problem, replace(layout, units=units), micro_kernel, threads)
             algorithm = "lines" if can_round_lines(layout, micro_kernel) else "winograd"

@@ -43,7 +43,9 @@ def weight_operands(
     depth: int,
     lanes: int,
     channels: Channels | None = None,
+    period: int = 0,
 ) -> Operands:
+    """The kernel conditions a `period` of the depth at a time, or else all of it."""
     as_they_are = matrix.packed(micro, gather)
     if micro.is_paired:
         return _balanced(matrix, as_they_are, cache(gather))
@@ -58,7 +60,7 @@ def weight_operands(
     @cache
     def conditioning() -> Conditioning:
         assert channels
-        return _conditioning(matrix, layout(), channels)
+        return _conditioning(matrix, layout(), channels, period or depth)
 
     @cache
     def codes() -> Codes:
@@ -92,7 +94,7 @@ def _are_finite(weights: NDArray[Any]) -> bool:
     return bool(np.abs(weights).max() < 1e30)
 
 
-def _conditioning(matrix: Matrix, gather: Gather, channels: Channels) -> Conditioning:
+def _conditioning(matrix: Matrix, gather: Gather, channels: Channels, period: int) -> Conditioning:
     """The error is least where a channel's values and its weights are scaled to be alike."""
     weights = matrix.array()
     axes = list(range(weights.ndim))
@@ -102,8 +104,10 @@ def _conditioning(matrix: Matrix, gather: Gather, channels: Channels) -> Conditi
     is_real = (gather.depths[:, 0] >= 0) & (own >= 0) & (own < len(factors))
     # Winograd's planes hold differences of pixels, which have no such mean.
     means = channels.means * (len(gather.mix) == 1)
-    picked = (np.where(is_real, x.take(own, mode="clip"), 0) for x in (means, factors))
-    return Conditioning(*(x.astype(np.float32) for x in picked))
+    means, factors = (
+        np.where(is_real, x.take(own, mode="clip"), 0).astype(np.float32) for x in (means, factors)
+    )
+    return Conditioning(means, factors, period)
 
 
 def _floored(sizes: NDArray[Any], least: float) -> NDArray[Any]:

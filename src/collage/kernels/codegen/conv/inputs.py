@@ -4,6 +4,7 @@ A plain input is transposed on the way. Codes come with their channels last.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
@@ -23,9 +24,9 @@ from collage.kernels.codegen.builder import (
     word_parts,
 )
 from collage.kernels.codegen.conv.layout import Layout
-from collage.kernels.codegen.conv.runs import Run
+from collage.kernels.codegen.conv.runs import Run, runs
 from collage.kernels.codegen.gemm.core import Gemm
-from collage.kernels.codegen.gemm.tasks import Tasks
+from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import select, splat, transpose
@@ -66,6 +67,9 @@ class BoundInput:
         splits = b.let(choose(blocks * layout.groups >= 8 * b.threads, 1, chunks))
         return Tasks(units, blocks, chunks, splits, batches=layout.groups)
 
+    def runs(self, share: Share) -> AbstractContextManager[Run]:
+        return runs(self.b, self.layout, self.grid, share)
+
     def fill(self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr) -> None:
         """A row of a stage gets a vector of sources, from this one on."""
         fill = self._transpose_rows if self.source.order == "plain" else self._copy_row
@@ -85,7 +89,7 @@ class BoundInput:
         )
         within = b.split(position, [axis.transform.size for axis in layout.outer])
         rows = [
-            b.let(start * a.step + i * a.spacing + self._pick(a.offsets, piece) - pad)
+            b.let(start * a.step + i * a.spacing + self._pick(a.offsets, piece) - pad + run.skipped)
             for a, start, i, piece, pad in zip(
                 layout.outer, run.starts, within, pieces, self.pads, strict=False
             )

@@ -1,35 +1,72 @@
-"""The source of a convolution that rounds each line of its input once, and not once for each tap.
+"""The source of a convolution that rounds its input once, and reads each tap where it lies.
 
-The taps along the last axis then only copy codes. So all the rows of a run share one step.
+A block is a rectangle of outputs. Its inputs are rounded with their padding, all with one step, and
+lie as [phase][line][column][channel]. The lines of one phase are a stride apart in the input. A tap
+is then the same offset for all the rows of the product. These run on from the end of one line to
+the start of the next, and the sink skips the few between.
+
+Where a pixel's channels do not fill the micro-kernel's runs, or in 3-D, the taps of the outer axes
+are more channels, and the lines share nothing. A run may then span neighbouring columns.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, prod
 
-from collage.kernels.codegen.builder import Builder, Expr
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    choose,
+    divide,
+    divide_up,
+    least,
+)
 from collage.kernels.codegen.conv.inputs import BoundInput, Input
 from collage.kernels.codegen.conv.layout import Layout
-from collage.kernels.codegen.conv.runs import Run, runs
+from collage.kernels.codegen.conv.runs import Run
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Rows
-from collage.kernels.codegen.gemm.rounding import room_for_rounded, rounded_together
-from collage.kernels.codegen.gemm.scaling import rotation
-from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.gemm.rounding import reader, round_row, row_gauge, stage
+from collage.kernels.codegen.gemm.tasks import Share, Tasks
+from collage.kernels.codegen.vector import splat
+from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
+
+_FEWEST_LINES = 3  # of a block, or it would round more of its border than of itself
 
 
 def can_round_lines(layout: Layout, micro: MicroKernel) -> bool:
     """Whether one tap's codes can stand for any tap's. A limit on a norm ties them together."""
-    pitch, lanes, limits = layout.source_pitch, layout.lanes, micro.scaling and micro.scaling.rows
+    offsets, limits = layout.last.offsets, micro.scaling and micro.scaling.rows
+    are_neighbours = offsets[-1] - offsets[0] == len(offsets) - 1
     return (
         micro.rounds_rows
         and layout.positions == 1
-        and len(layout.last.offsets) > layout.last.step
-        and pitch % (micro.per_word * lanes) == 0
+        and len(offsets) > layout.last.step
+        and layout.source_pitch % layout.lanes == 0
+        and (are_neighbours or layout.source_pitch % _run(layout, micro) == 0)
         and (not limits or limits.norm == limits.half_run_norm == inf)
-        and (not limits or rotation(pitch, lanes) == rotation(layout.depth, lanes))
     )
+
+
+def shares_lines(layout: Layout, micro: MicroKernel) -> bool:
+    return len(layout.outer) == 1 and layout.channels % _run(layout, micro) == 0
+
+
+def pixel_depth(layout: Layout, micro: MicroKernel) -> int:
+    return layout.channels if shares_lines(layout, micro) else layout.source_pitch
+
+
+def spare_rows(layout: Layout, micro: MicroKernel) -> int:
+    """Between two lines. Their columns hold the last row's other taps, and its padding."""
+    padding = micro.words(layout.depth) * micro.per_word - layout.depth
+    return (max(layout.last.offsets) + ceil_div(padding, layout.source_pitch)) // layout.last.step
+
+
+def _run(layout: Layout, micro: MicroKernel) -> int:
+    """The depths in a vector of codes."""
+    return micro.per_word * layout.lanes
 
 
 @dataclass(frozen=True)
@@ -39,41 +76,137 @@ class Lines(Input):
 
 
 class _BoundLines(BoundInput):
+    has_gaps = True
+
     def __init__(self, source: Lines, b: Builder, gemm: Gemm) -> None:
         super().__init__(source, b, gemm)
-        self.tile, layout = gemm.tile, source.layout
-        self.floats = b.allocate("float32", layout.source_pitch // b.lanes * layout.stage_row)
-        self.codes = room_for_rounded(b, gemm.micro_kernel, 0, layout.tiles, layout.depth)
+        layout, micro, last = source.layout, gemm.micro_kernel, source.layout.last
+        self.depth, self.most_rows = pixel_depth(layout, micro), layout.units
+        is_shared = shares_lines(layout, micro)
+        self.step = layout.outer[0].step if is_shared else 1
+        taps = layout.outer[0].offsets if is_shared else [0]
+        self.taps = [tap - taps[0] for tap in taps]
+        self.phases = sorted({tap % self.step for tap in self.taps})
+
+        *self.planes, self.height, self.width = [
+            *self.grid[:-1],
+            *[1] * (not layout.outer),
+            self.grid[-1],
+        ]
+        spare = spare_rows(layout, micro)
+        widest = max(layout.units // (_FEWEST_LINES if layout.outer else 1), 1)
+        self.across = b.let(divide_up(self.width, widest))
+        self.pitch = b.let(divide_up(self.width, self.across) + spare)  # in rows
+        down = b.let(divide_up(self.height, divide(layout.units + spare, self.pitch)))
+        even = least(self.height, divide_up(down, b.threads) * b.threads)
+        self.down = b.let(choose(down > 1, even, 1))
+        self.lines = b.let(divide_up(self.height, self.down) + max(self.taps) // self.step)
+
+        self.columns = b.let(self.pitch * last.step)
+        self.floats_stride = padded_stride(((widest + spare) * last.step + b.lanes) * b.lanes)
+        self.floats = b.allocate("float32", self.depth // b.lanes * self.floats_stride)
+        pixels = b.let(len(self.phases) * self.lines * self.columns)
+        self.staged = b.allocate("float32", pixels * self.depth)
+        self.words = self.depth // micro.per_word  # from one pixel to the next
+        if self.depth % _run(layout, micro) == 0:
+            self.words = padded_stride(self.words)
+        # The last tile's spare rows read on past the end.
+        self.part_stride = b.let((pixels + micro.unit.row_step * last.step) * self.words + LINE)
+        self.codes = b.allocate(micro.rows, micro.unit.parts * self.part_stride)
+        self.steps = b.allocate("float32", round_up(layout.units, micro.unit.row_step * b.lanes))
+        self.run_starts = b.allocate("int64", micro.words(layout.depth) // micro.unit.depth_step)
+
+    def tasks(self, chunks: int) -> Tasks:
+        """Here a share's `first` is the number of its block."""
+        blocks = self.b.let(prod(self.planes) * self.down * self.across)
+        splits = self.b.let(choose(blocks * self.layout.groups >= 8 * self.b.threads, 1, chunks))
+        return Tasks(blocks, blocks, chunks, splits, batches=self.layout.groups)
+
+    @contextmanager
+    def runs(self, share: Share) -> Iterator[Run]:
+        first, lines = self._corner(share)
+        with self.b.loop(lines) as line:
+            yield replace(self._below(first, line), tile=self.b.let(line * self.pitch))
+
+    @contextmanager
+    def places(self, share: Share) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        with self.runs(share) as run:
+            yield [run.image, *run.starts], run.tile, run.units
 
     def pack(self, share: Share) -> None:
-        with runs(self.b, self.layout, self.grid, share) as run:
-            self._copy_taps(run, self._rounded_line(run))
+        b, micro, (first, lines) = self.b, self.micro_kernel, self._corner(share)
+        gauge = row_gauge(b, micro) if micro.scaling else None
+        lines = b.let(lines + max(self.taps) // self.step)
+        with b.loop(len(self.phases)) as phase, b.loop(lines) as line:
+            run = replace(self._below(first, line), skipped=self._pick(self.phases, phase))
+            with b.loop(self.depth // b.lanes) as vector:
+                row = self.floats.at(vector * self.floats_stride)
+                self.fill(run, vector * b.lanes, 0, row, self.columns)
+            target = self.staged.at((phase * self.lines + line) * self.columns * self.depth)
+            with b.loop(self.columns) as column:
+
+                def read(depth: Expr, mask: Expr) -> Expr:
+                    vector = divide(depth, b.lanes) * self.floats_stride
+                    return (self.floats + vector + column * b.lanes).load(mask)
+
+                stage(b, read, self.depth, gauge, target + column * self.depth)
+        self._round(b.let(lines * self.columns), gauge.factor(self.steps) if gauge else None)
+        if gauge:
+            step = b.let(splat(b, self.steps[0]))
+            with b.loop(ceil_div(self.most_rows, b.lanes)) as vector:
+                (self.steps + vector * b.lanes).store(step)
+        self._find_runs()
 
     def rows(self, share: Share) -> Iterator[Rows]:
-        yield replace(self.codes, count=share.count)
-
-    def _rounded_line(self, run: Run) -> Rows:
-        b, layout = self.b, self.layout
-        columns, most = b.let(layout.last.span(run.units)), layout.last.span(layout.units)
-        with b.loop(layout.source_pitch // b.lanes) as vector:
-            self.fill(run, vector * b.lanes, 0, self.floats.at(vector * layout.stage_row), columns)
-        line = Rows(
-            *(lambda _: self.floats, columns, most, layout.source_pitch, b.lanes),
-            run=b.lanes,
-            run_stride=layout.stage_row,
+        micro, (first, lines) = self.micro_kernel, self._corner(share)
+        yield Rows(
+            *(lambda _: self.codes, self.b.let((lines - 1) * self.pitch + first.units)),
+            *(self.most_rows, micro.words(self.layout.depth), self.words * self.layout.last.step),
+            run=micro.unit.depth_step,
+            run_starts=self.run_starts,
+            part_stride=self.part_stride,
+            steps=(lambda _: self.steps) if micro.scaling else None,
+            is_rounded=True,
         )
-        return rounded_together(b, self.micro_kernel, self.tile, line)
 
-    def _copy_taps(self, run: Run, line: Rows) -> None:
-        b, last, codes = self.b, self.layout.last, self.codes
-        words = line.depth * self.micro_kernel.unit.parts
-        with b.loop(run.units) as unit:
-            row: Expr = b.let(run.tile + unit)
-            source = line.plane(0).at(unit * last.step * line.stride)
-            target = codes.plane(0).at(row * codes.stride)
-            with b.loop(words // b.lanes) as vector:
-                for tap, offset in enumerate(last.offsets):
-                    value = (source + offset * line.stride + vector * b.lanes).load()
-                    (target + tap * words + vector * b.lanes).store(value)
-            if codes.steps and line.steps:
-                codes.steps(0)[row] = line.steps(0)[0]
+    def _corner(self, share: Share) -> tuple[Run, Expr]:
+        """A block's first run, and the number of them."""
+        b = self.b
+        image, *starts, down, across = b.split(share.first, [*self.planes, self.down, self.across])
+        top, bottom = (b.let(divide(self.height * (down + i), self.down)) for i in (0, 1))
+        left, right = (b.let(divide(self.width * (across + i), self.across)) for i in (0, 1))
+        starts += [top, left] if self.layout.outer else [left]
+        return Run(image, share.batch, starts, b.let(right - left), 0), b.let(bottom - top)
+
+    def _below(self, run: Run, lines: Expr) -> Run:
+        if not self.layout.outer:
+            return run
+        *planes, top, left = run.starts
+        return replace(run, starts=[*planes, self.b.let(top + lines), left])
+
+    def _round(self, pixels: Expr, factor: Expr) -> None:
+        """So many of each phase. Pixels without a gap between them are one long row."""
+        b, micro = self.b, self.micro_kernel
+        count, depth = (pixels, self.depth)
+        if self.depth % _run(self.layout, micro):
+            count, depth = 1, b.let(pixels * self.depth)
+        with b.loop(len(self.phases)) as phase, b.loop(count) as i:
+            pixel = b.let(phase * self.lines * self.columns + i)
+            read, target = (
+                reader(self.staged.at(pixel * self.depth)),
+                self.codes.at(pixel * self.words),
+            )
+            round_row(b, micro, read, depth, factor, target, self.part_stride)
+
+    def _find_runs(self) -> None:
+        b, micro, offsets = self.b, self.micro_kernel, self.layout.last.offsets
+        phases = [self.phases.index(tap % self.step) for tap in self.taps]
+        lines, sizes = (
+            [tap // self.step for tap in self.taps],
+            [0, len(self.taps), self.depth // micro.per_word],
+        )
+        with b.loop(micro.words(self.layout.depth) // micro.unit.depth_step) as run:
+            across, down, word = b.split(run * micro.unit.depth_step, sizes)
+            line = self._pick(phases, down) * self.lines + self._pick(lines, down)
+            pixel = line * self.columns + self._pick(offsets, across)
+            self.run_starts[run] = pixel * self.words + word

@@ -24,7 +24,7 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.conv.inputs import BoundInput
 from collage.kernels.codegen.conv.outliers import MOST_CANCELLED, filter_groups, is_spoiled
-from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output, runs
+from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows, Sums
@@ -57,7 +57,7 @@ class Outputs:
 
 class _BoundOutputs:
     def __init__(self, sink: Outputs, b: Builder, gemm: Gemm, source: BoundInput) -> None:
-        self.sink, self.b, self.grid, self.output_sizes = sink, b, source.grid, source.output_sizes
+        self.sink, self.b, self.runs, self.output_sizes = sink, b, source.runs, source.output_sizes
         layout, micro = source.layout, gemm.micro_kernel
         self.layout = layout
         self.is_exact = micro.is_integer
@@ -82,7 +82,7 @@ class _BoundOutputs:
         b, layout = self.b, self.layout
         slots = layout.chunk_vectors // layout.last.phases
         with (
-            runs(b, layout, self.grid, share) as run,
+            self.runs(share) as run,
             b.loop(chunk * slots, least((chunk + 1) * slots, layout.slots)) as slot,
         ):
             energy = self._transform_sums(run, slot - chunk * slots)

@@ -20,6 +20,7 @@ class Run:
     starts: list[Expr]  # on each axis, the first output before phases are interleaved
     units: Expr
     tile: Expr  # the first one's number within the block
+    skipped: Expr = 0  # lines of the input, on top of what the starts come to
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.conv.inputs import BoundInput, Input
-from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output, runs
+from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.tasks import Share
@@ -28,7 +28,7 @@ class _BoundTiles(BoundInput):
         self.inputs = b.allocate(word, layout.positions * self.plane_stride)
 
     def pack(self, share: Share) -> None:
-        with runs(self.b, self.layout, self.grid, share) as run:
+        with self.runs(share) as run:
             self._transform_inputs(run)
 
     def rows(self, share: Share) -> Iterator[Rows]:

@@ -28,10 +28,11 @@ class Conditioning:
 
     means: Floats
     factors: Floats
+    period: int  # the depths that the kernel rotates as one row
 
     def table(self, lanes: int) -> Floats:
         """For each vector of depths, its factors and then what is added."""
-        both = np.stack([self.factors, -self.means * self.factors])
+        both = np.stack([self.factors, -self.means * self.factors])[:, : self.period]
         return np.ascontiguousarray(both.reshape(2, -1, lanes).swapaxes(0, 1))
 
 
@@ -54,7 +55,7 @@ def codes_of(
         floats = gather.apply(plain, own)
         if conditioning:
             facts[:, 2, own] = conditioning.means @ floats
-            floats = _conditioned(floats, conditioning.factors, lanes)
+            floats = _conditioned(floats, conditioning, lanes)
         if spare := -depth % micro.depths_a_run:
             floats = np.pad(floats, [(0, 0), (0, spare), (0, 0)])
         facts[:, 0, own] = steps = _steps(floats, micro.scaling.weights)
@@ -69,8 +70,8 @@ def codes_of(
     )
 
 
-def _conditioned(floats: Floats, factors: Floats, lanes: int) -> Floats:
-    size, distance = rotation(len(factors), lanes)
+def _conditioned(floats: Floats, conditioning: Conditioning, lanes: int) -> Floats:
+    (size, distance), factors = rotation(conditioning.period, lanes), conditioning.factors
     signs = 1 - 2 * (np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2).astype("f")
     inverses = np.divide(1 / size, factors, np.zeros_like(factors), where=factors > 0)
     groups = (floats * inverses[:, None]).reshape(-1, size, distance * floats.shape[-1])

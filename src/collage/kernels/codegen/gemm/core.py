@@ -13,16 +13,19 @@ of panels after another, and hands each chunk's sums to the sink while they are 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from collage.kernels.codegen.builder import Builder, Expr, index, least, most, word_parts
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform
+from collage.kernels.codegen.gemm.pipeline import pipelined
+from collage.kernels.codegen.gemm.row_output import BoundRowOutput, RowOutput
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
-from collage.kernels.codegen.gemm.units import MatrixUnit, Tile
+from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.sizes import ceil_div
 
 # Its sums are dear to move and to scale, so its pieces are deep and stay in the second-level cache.
@@ -84,11 +87,15 @@ class Gemm:
     weights: Weights
     micro_kernel: MicroKernel
     tile: Tile
-    sink: Sink
+    sink: Sink | RowOutput
 
     def emit(self, b: Builder) -> None:
-        source = self.source.bind(b, self)
-        sink = self.sink.bind(b, self, source)
+        source: Any = self.source.bind(b, self)
+        sink = (
+            BoundRowOutput(self.sink, b, self.tile, source)
+            if isinstance(self.sink, RowOutput)
+            else self.sink.bind(b, self, source)
+        )
         tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
         b.launch(tasks.count, output=sink.shape)
 
@@ -97,12 +104,27 @@ class Gemm:
             source.pack(share)
         for rows in source.rows(share):
             rounded = macro_kernel.rounded(rows, is_new)
+            if isinstance(sink, BoundRowOutput):
+                self._pipeline(b, share, rounded, sink, is_new)
+                return
             with b.loop(*share.chunks) as chunk:
                 sums = sink.sums(share, rows, chunk)
                 for panels in self._panels(b, share.batch, chunk):
                     macro_kernel.multiply(rounded, panels, sums)
                 sink.finish(share, rows, chunk)
         sink.check()
+
+    def _pipeline(
+        self, b: Builder, share: Share, rows: Rows, sink: BoundRowOutput, is_new: Expr
+    ) -> None:
+        """All the task's panels at once. A chunk is one panel here."""
+        unit, (first, end) = self.micro_kernel.unit, share.chunks
+        assert isinstance(unit, MatrixUnit)
+        with b.when(is_new):
+            sink.locate(share)
+        (panels,) = self._panels(b, share.batch, first)
+        panels = replace(panels, count=b.let(end - first))
+        pipelined(b, unit, rows, panels, lambda panel: sink.writer(first + panel))
 
     def first_vector(self, chunk: Expr) -> Expr:
         """Of a chunk's columns."""
@@ -122,7 +144,7 @@ class Gemm:
         count: Expr = weights.chunk
         if weights.panels % weights.chunk:
             count = b.let(least(count, weights.panels - chunk * count))
-        schedule = _FOR_MATRIX_UNIT if isinstance(micro.unit, MatrixUnit) else weights.schedule
+        schedule = _FOR_MATRIX_UNIT if micro.is_matrix else weights.schedule
         layout = depth, schedule, weights.planes, weights.transform
         if not weights.narrow:
             facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)

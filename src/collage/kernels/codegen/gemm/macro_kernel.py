@@ -101,7 +101,8 @@ class MacroKernel:
         stored_planes = rows.planes // (panels.transform.size if panels.transform else 1)
 
         def multiply_tiles(piece: _Piece, panel: Expr, is_first: Expr) -> None:
-            left = rows.plane(piece.plane).at(piece.first * strides[1])
+            starts = rows.run_starts and rows.run_starts.at(piece.first)
+            left = rows.plane(piece.plane).at(0 if starts else piece.first * strides[1])
             results = sums.plane(piece.plane).hoisted()
             for group, groups, row, height in self._tiles(rows, tile.rows):
                 place = Place(piece.plane, panel, row, replace(tile, rows=height))
@@ -119,7 +120,7 @@ class MacroKernel:
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
                     *(target, sums.stride, is_first, prefetch, streams),
-                    self._scales(rows, panels, place),
+                    *(self._scales(rows, panels, place), starts, rows.part_stride),
                 )
                 self.unit.multiply(b, work)
                 if sums.finish:

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
+from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
-from collage.kernels.codegen.gemm.units import PairedUnit, Unit
+from collage.kernels.codegen.gemm.units import PairedUnit, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     ROUNDER,
     bits_of,
     converted,
     fma,
-    integers,
     joined,
     shuffle,
 )
@@ -38,13 +38,14 @@ class MicroKernel:
     """A row of the table. Words are types such as `float32` or `int16x2`."""
 
     name: str  # the value of the knob `micro_kernel`
-    unit: Unit
+    unit: VectorUnit | MatrixUnit
     isas: tuple[str, ...] = ()  # the instruction sets that it is for. None stands for all.
     takes: tuple[str, ...] = ("float32",)  # the types of activations
     rows: str = "float32"  # the word that the rows are multiplied as
     weights: str = "float32"  # the word that the weights are packed as
     # From a vector of floats to its parts, in the weights' element type. By default, a cast.
     # Where float activations are not multiplied as floats, they are rounded by it too.
+    # A scaled row gets a vector of codes instead, and gives parts whose low bits are kept.
     round: Callable[[Builder, Expr], list[Expr]] | None = field(default=None, repr=False)
     # Whether it is exact for these weights, as [depth][column]. None if it takes any.
     holds: Callable[[NDArray[Any]], bool] | None = field(default=None, repr=False)
@@ -66,6 +67,10 @@ class MicroKernel:
     @property
     def is_paired(self) -> bool:
         return isinstance(self.unit, PairedUnit)
+
+    @property
+    def is_matrix(self) -> bool:
+        return isinstance(self.unit, MatrixUnit)
 
     @property
     def rounds_rows(self) -> bool:
@@ -118,9 +123,8 @@ class MicroKernel:
             return [joined(b, part) for part in zip(*each, strict=True)]
         factor, offset = (1.0, 0) if factor is None else (factor, self.offset)
         codes = [b.let(bits_of(b, fma(b, x, factor, ROUNDER + offset))) for x in floats]
-        upper = [(x + integers(b, 128)) >> integers(b, 8) for x in codes]
-        parts = [upper] * (self.unit.parts - 1) + [codes]
-        return [converted(joined(b, part), element) for part in parts]
+        each = [self.round(b, x) if self.round else [x] for x in codes]
+        return [converted(joined(b, part), element) for part in zip(*each, strict=True)]
 
     def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
         """Store one word's depths of a vector of columns. Each part has a line of the panel."""

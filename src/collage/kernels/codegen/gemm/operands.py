@@ -7,6 +7,9 @@ from typing import Literal, Protocol
 from collage.kernels.codegen.builder import Builder, Expr, Pointer
 from collage.kernels.codegen.gemm.units import Tile
 
+# Finishes and stores a row's vectors of one panel.
+Write = Callable[[Expr, Sequence[Expr]], None]
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -23,6 +26,8 @@ class Rows:
     run: int = 0
     run_stride: Expr = 0
     step: int = 1
+    run_starts: Pointer | None = None  # stand in for `run_stride` where the runs lie unevenly
+    part_stride: Expr = 0  # from one part of rounded numbers to the next
     # What happens where the tiles do not divide the rows. Balanced: some tiles are shorter.
     # Padded: the last is filled with spare rows. Overlapping: it goes back over the one before.
     edge: Literal["balanced", "padded", "overlapping"] = "balanced"

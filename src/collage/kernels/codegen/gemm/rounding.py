@@ -60,8 +60,11 @@ def room_for_rounded(
 ) -> Rows:
     """For up to `most` rows of `depth` floats."""
     unit, group = micro.unit, _depths_at_once(b, micro)
-    row_words = divide_up(depth, group) * (group // micro.per_word * unit.parts)
-    stride, height = (divide_up(row_words, 2 * LINE) * 2 + 1) * LINE, round_up(most, unit.row_step)
+    part_words, height = (
+        divide_up(depth, group) * (group // micro.per_word),
+        round_up(most, unit.row_step),
+    )
+    stride = (divide_up(part_words * unit.parts, 2 * LINE) * 2 + 1) * LINE
     words, steps = b.allocate(micro.rows, planes * height * stride), None
     if micro.scaling:
         b.require(index(depth) <= MOST_DEPTH)
@@ -70,7 +73,8 @@ def room_for_rounded(
         *(lambda plane: words + plane * height * stride, count, most, micro.words(depth), stride),
         planes=planes,
         run=unit.header + unit.depth_step,
-        run_stride=unit.depth_step * unit.parts,
+        run_stride=unit.depth_step,
+        part_stride=part_words,
         steps=(lambda plane: steps + plane * height) if steps else None,
         is_rounded=True,
     )
@@ -92,36 +96,18 @@ def rounded_rows(
         b.loop(rows.count) as row,
     ):
         read, factor = row_reader(b, tile, rows, plane, row), None
-        if b.has("conditioning"):
-            staged = b.allocate("float32", rows.depth)
-            _condition(b, read, rows.depth, staged)
-            read = _reader(staged)
         if codes.steps:
-            gauge = _row_gauge(b, micro)
-            gauge.add_row(read, rows.depth)
+            gauge = row_gauge(b, micro)
+            if b.has("conditioning"):
+                stage(b, read, rows.depth, gauge, staged := b.allocate("float32", rows.depth))
+                read = reader(staged)
+            else:
+                gauge.add_row(read, rows.depth)
             factor = gauge.factor(codes.steps(plane) + row)
-        _round(b, micro, read, rows.depth, factor, codes.plane(plane).at(row * codes.stride))
+        target = codes.plane(plane).at(row * codes.stride)
+        round_row(b, micro, read, rows.depth, factor, target, codes.part_stride)
     may_be_few = rows.may_be_few and micro.unit.row_step == 1
     return replace(codes, first_weights=rows.first_weights, may_be_few=may_be_few)
-
-
-def rounded_together(b: Builder, micro: MicroKernel, tile: Tile, rows: Rows) -> Rows:
-    """Like `rounded_rows` for one plane, but the first step stands for all the rows."""
-    codes = room_for_rounded(b, micro, rows.count, rows.most, rows.depth)
-    reader, factor = partial(row_reader, b, tile, rows, 0), None
-    if b.has("conditioning"):
-        staged = b.allocate("float32", rows.most * rows.depth)
-        with b.loop(rows.count) as row:
-            _condition(b, reader(row), rows.depth, staged.at(row * rows.depth))
-        reader = partial(_reader, staged, rows.depth)
-    if codes.steps:
-        gauge = _row_gauge(b, micro)
-        with b.loop(rows.count) as row:
-            gauge.add_row(reader(row), rows.depth)
-        factor = gauge.factor(codes.steps(0))
-    with b.loop(rows.count) as row:
-        _round(b, micro, reader(row), rows.depth, factor, codes.plane(0).at(row * codes.stride))
-    return codes
 
 
 def rounded_panels(
@@ -137,7 +123,7 @@ def rounded_panels(
     with b.when(is_new), b.loop(floats.count) as panel, b.loop(floats.vectors) as vector:
         source, factor = floats.start.at(panel * depth * width + vector * b.lanes), None
         if micro.scaling:
-            gauge = _Gauge(b, micro.scaling.weights)
+            gauge = Gauge(b, micro.scaling.weights)
             with b.loop(depth) as i:
                 gauge.add([(source + i * width).load()])
             step = gauge.step(of_all_lanes=False)
@@ -187,48 +173,63 @@ def _groups(b: Builder, read: Read, depth: Expr, size: int) -> Iterator[tuple[Ex
             yield first, [read(first + i, b.mask(0, depth - first - i)) for i in starts]
 
 
-def _reader(start: Pointer, stride: int = 0, row: Expr = 0) -> Read:
-    return lambda depth, mask: (start + row * stride + depth).load(mask)
+def reader(start: Pointer) -> Read:
+    return lambda depth, mask: (start + depth).load(mask)
 
 
 def _depths_at_once(b: Builder, micro: MicroKernel) -> int:
     return max(micro.depths_a_run, RUN, micro.per_word * b.lanes)
 
 
-def _round(
-    b: Builder, micro: MicroKernel, read: Read, depth: Expr, factor: Expr, target: Pointer
+def round_row(
+    b: Builder,
+    micro: MicroKernel,
+    read: Read,
+    depth: Expr,
+    factor: Expr,
+    target: Pointer,
+    part_stride: Expr,
 ) -> None:
     for first, vectors in _groups(b, read, depth, _depths_at_once(b, micro)):
         for i in range(0, len(vectors), micro.per_word):
-            own = vectors[i : i + micro.per_word]
+            own, place = (
+                vectors[i : i + micro.per_word],
+                divide(first + i * b.lanes, micro.per_word),
+            )
             for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):
-                place = first * micro.unit.parts + part * micro.depths_a_run + i * b.lanes
-                (target + divide(place, micro.per_word)).store(codes)
+                (target + place + part * part_stride).store(codes)
 
 
-def _condition(b: Builder, read: Read, depth: int, target: Pointer) -> None:
+def stage(b: Builder, read: Read, depth: int, gauge: "Gauge | None", target: Pointer) -> None:
+    """Copies a row of whole vectors, conditioned if the kernel has that tensor, and gauges it."""
     size, distance = rotation(depth, b.lanes)
-    table = b.tensor("conditioning")
     for first, vectors in _groups(b, read, depth, size * distance):
         places = [first + i * b.lanes for i in range(len(vectors))]
-        centred = [
-            fma(b, vector, (table + 2 * place).load(), (table + 2 * place + b.lanes).load())
-            for vector, place in zip(vectors, places, strict=True)
-        ]
-        for vector, place in zip(hadamard(b, centred, distance), places, strict=True):
+        if b.has("conditioning"):
+            table = b.tensor("conditioning")
+            centred = [
+                fma(b, vector, (table + 2 * place).load(), (table + 2 * place + b.lanes).load())
+                for vector, place in zip(vectors, places, strict=True)
+            ]
+            vectors = hadamard(b, centred, distance)
+        for vector, place in zip(vectors, places, strict=True):
             (target + place).store(vector)
+        if gauge and not gauge.needs_runs:
+            gauge.add(vectors)
+    if gauge and gauge.needs_runs:
+        gauge.add_row(reader(target), depth)
 
 
-def _row_gauge(b: Builder, micro: MicroKernel) -> "_Gauge":
+def row_gauge(b: Builder, micro: MicroKernel) -> "Gauge":
     assert micro.scaling and micro.scaling.rows
-    return _Gauge(b, micro.scaling.rows)
+    return Gauge(b, micro.scaling.rows)
 
 
-class _Gauge:
+class Gauge:
     """Finds the step that keeps the values which it is shown within their limits."""
 
     def __init__(self, b: Builder, limits: Limits) -> None:
-        self.b, self.limits = b, limits
+        self.b, self.limits, self.needs_runs = b, limits, limits.half_run_norm < inf
         self.squares, self.half_runs = b.variable(splat(b, 0.0)), b.variable(splat(b, 0.0))
         self.peak = b.variable(integers(b, 0))  # As bits, magnitudes order NaN above all.
 
@@ -239,7 +240,7 @@ class _Gauge:
         self.peak.set(tirx.Max(reduce(tirx.Max, magnitudes), self.peak.get()))
         squares = sum_of_squares(b, vectors)
         self.squares.set(self.squares.get() + squares)
-        if self.limits.half_run_norm < inf:
+        if self.needs_runs:
             for bit in (bit for bit in (1, 4, 8) if bit < b.lanes):
                 squares = b.let(squares + shuffle(b, [squares], [i ^ bit for i in range(b.lanes)]))
             self.half_runs.set(larger(b, self.half_runs.get(), squares))

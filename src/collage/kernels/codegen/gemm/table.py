@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
+from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
-from collage.kernels.codegen.gemm.units import DeepUnit, MatrixUnit, PairedUnit, VectorUnit
+from collage.kernels.codegen.gemm.units import DeepUnit, PairedUnit, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -116,7 +117,7 @@ def _where_tiles_fill(size: Size) -> int | None:
 
 _SPLIT_BFLOAT16 = MicroKernel(
     "split_bfloat16",
-    MatrixUnit("tdpbf16ps", terms=((1, 0), (0, 0), (0, 1))),
+    MatrixUnit("tdpbf16ps", (Pass(((1, 0), (0, 0), (0, 1))),)),
     isas=("amx",),
     rows="uint16x2",
     weights="uint16x2",
@@ -215,6 +216,19 @@ def _nearest_bfloat16(b: Builder, x: Expr) -> list[Expr]:
     return _head_and_rest(b, x)[:1]
 
 
+def _high_and_low(b: Builder, codes: Expr) -> list[Expr]:
+    return [(codes + integers(b, 128)) >> integers(b, 8), codes]
+
+
+# Two products can do the work of three, if less exactly. With a code c = 16 h + r, one multiplies
+# the heads h, and the other h + r. Then 240 hh' + 16 (h + r)(h' + r') is cc', but for 15 rr'.
+
+
+def _head_and_sum(b: Builder, codes: Expr) -> list[Expr]:
+    head = b.let((codes + integers(b, 8)) >> integers(b, 4))
+    return [head, codes + head - (head << integers(b, 4))]
+
+
 def _scaled(
     rung: str, row: MicroKernel, scaling: Scaling, speed: float, error: float
 ) -> MicroKernel:
@@ -231,16 +245,20 @@ _DEEP_BYTES = Scaling(
     Limits(peak=127, half_run_norm=178), Limits(127, half_run_norm=179, pair=127), True
 )
 _TWO_BYTES = Scaling(Limits(peak=32_639), Limits(peak=32_639), wants_conditioning=True)
+_TWELVE_BITS = Scaling(Limits(peak=1927), Limits(peak=1927), wants_conditioning=True)
 _DEEP = _bytes(DeepUnit(_add_pairs, temporaries=2, widen=_widen), ("avx2", "avx512"))
 _TILES = replace(_SPLIT_BFLOAT16, rows="int8x4", weights="int8x4", round=None, rank=None)
+_THREE_PRODUCTS = MatrixUnit("tdpbssd", (Pass(factor=65_536), Pass(((0, 1), (1, 0)), 256)))
+_TWO_PRODUCTS = MatrixUnit("tdpbssd", (Pass(factor=240), Pass(((1, 1),), 16)))
 _RUNGS = [
     _scaled("int8", replace(_TILES, unit=MatrixUnit("tdpbssd")), _BYTES, 9, 4e4),
     *(_scaled("int8", row, _BYTES, 4, 4e4) for row in _UINT8[:3]),
     _scaled("int8", _DEEP, _DEEP_BYTES, 2.5, 5e4),
     _scaled(
-        "two_bytes",
-        replace(_TILES, unit=MatrixUnit("tdpbssd", ((0, 0), (0, 1), (1, 0)))),
-        *(_TWO_BYTES, 4, 250),
+        "two_bytes", replace(_TILES, unit=_THREE_PRODUCTS, round=_high_and_low), _TWO_BYTES, 4, 250
+    ),
+    _scaled(
+        "int12", replace(_TILES, unit=_TWO_PRODUCTS, round=_head_and_sum), _TWELVE_BITS, 6, 5e3
     ),
     _scaled("int16", _INT16[0], _SHORTS, 2, 1e3),
     # One spare register is enough. The exact row keeps two, as released plans name its tile.

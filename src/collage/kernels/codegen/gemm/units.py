@@ -1,7 +1,7 @@
-"""The ways to multiply a tile: in vector registers, by pairs, in 16 bits, or in AMX's registers."""
+"""The ways to multiply a tile: in vector registers: plainly, by pairs, or in 16 bits."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from math import gcd
 from typing import ClassVar
@@ -13,13 +13,12 @@ from collage.kernels.codegen.builder import (
     Variable,
     choose,
     equal,
-    index,
     negated,
     remainder,
 )
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, RUN
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import broadcast, converted, fma, splat, weighted
+from collage.kernels.codegen.vector import broadcast, converted, fma, splat
 from collage.kernels.sizes import ceil_div
 from collage.plan.machine import Isa
 
@@ -64,6 +63,13 @@ class TileProduct:
     prefetch: Callable[[Expr], None]  # in each iteration
     streams: int = 1  # parts of the depth that are read side by side
     scales: Scales | None = None
+    run_starts: Pointer | None = None  # of each iteration, in place of its stride
+    part_stride: Expr = 0
+
+    def run(self, iteration: Expr) -> Pointer:
+        """The first row's words in an iteration."""
+        starts = self.run_starts
+        return self.left + (starts[iteration] if starts else iteration * self.strides[1])
 
     @property
     def cells(self) -> list[Cell]:
@@ -144,7 +150,6 @@ class VectorUnit:
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
         tile, lanes, steps = work.tile, b.lanes, work.steps
-        _, iteration_stride, step_stride = work.strides
         cells, zeros = work.cells, work.zeros(b)
         copies = min(work.streams, ceil_div(_CHAINS, len(cells)))
         totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
@@ -159,7 +164,7 @@ class VectorUnit:
                     for within, (stream, start) in product(runs, enumerate(starts)):
                         step = part * unrolled + within
                         line = work.panel + ((start + i) * steps + step) * (tile.vectors * lanes)
-                        left = work.left + (start + i) * iteration_stride + step * step_stride
+                        left = work.run(start + i) + step * work.strides[2]
                         self._run(b, work, left, line, totals[stream % copies])
 
         if work.streams == 1:
@@ -264,96 +269,3 @@ class DeepUnit(VectorUnit):
                 (new + place).store(self.widen(b, halves[cell].get(), (old + place).load()))
         last = totals(work.iterations)
         work.finish(b, {cell: (last + place).load() for cell, place in places.items()})
-
-
-@dataclass(frozen=True)
-class MatrixUnit:
-    """AMX: eight registers of 16 rows by 16 words. Four hold sums, two rows and two weights.
-
-    A number may be split into parts. Each term names a part of the rows and one of the weights.
-    """
-
-    instruction: str
-    terms: tuple[tuple[int, int], ...] = ((0, 0),)
-
-    row_step: ClassVar[int] = 16
-    depth_step: ClassVar[int] = 16
-    header: ClassVar[int] = 0
-
-    @property
-    def parts(self) -> int:
-        return 1 + max(map(max, self.terms))
-
-    def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(32, 2)]
-
-    def start(self, b: Builder) -> None:
-        """The host configures its threads' registers in the same way, some versions only once.
-
-        So they are never released.
-        """
-        configuration = b.stack_array("uint8", 64)
-        row_bytes, rows = [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
-        for position, byte in enumerate([1, *[0] * 15, *row_bytes, *rows]):
-            configuration[position] = tirx.const(byte, "uint8")
-        b.intrinsic("x86.ldtilecfg", None, configuration.address())
-
-    def multiply(self, b: Builder, work: TileProduct) -> None:
-        """Sums of codes pass through memory to be scaled. Terms of each weight take a pass."""
-        if not work.scales:
-            self._pass(b, work, self.terms)
-            return
-        width, levels = work.tile.vectors * 16, sorted(set(map(sum, self.terms)))
-        buffers = [b.allocate("int32", work.tile.rows * width) for _ in levels]
-        for level, buffer in zip(levels, buffers, strict=True):
-            own = replace(work, sums=buffer, sums_stride=width, is_first=None)
-            self._pass(b, own, [term for term in self.terms if sum(term) == level])
-        weights = [256.0 ** (2 * (self.parts - 1) - level) for level in levels]
-
-        def total(row: Expr, vector: int) -> Expr:
-            offset = row * width + vector * b.lanes
-            parts = [b.let(converted((buffer + offset).load(), "float32")) for buffer in buffers]
-            return weighted(b, weights, parts)
-
-        with b.loop(work.tile.rows) as row:
-            work.scale(b, work.scales, [row], total)
-
-    def _pass(self, b: Builder, work: TileProduct, terms: Sequence[tuple[int, int]]) -> None:
-        def run(instruction: str, registers: Sequence[int], *more: Expr) -> None:
-            numbers = (tirx.const(register, "int8") for register in registers)
-            b.intrinsic(f"x86.{instruction}", None, *numbers, *more)
-
-        def move(instruction: str, register: int, place: Pointer, stride: Expr) -> None:
-            run(instruction, [register], place.address(), index(stride * 4))
-
-        row_stride, iteration_stride, _ = work.strides
-        talls, wides = range(work.tile.rows // 16), range(work.tile.vectors)
-        width = 16 * len(wides)
-        places = {
-            2 * tall + wide: work.sums + 16 * (tall * work.sums_stride + wide)
-            for tall, wide in product(talls, wides)
-        }
-        for register in places:
-            run("tilezero", [register])
-        if work.is_first is not None:
-            with b.when(negated(work.is_first)):
-                for register, place in places.items():
-                    move("tileloadd64", register, place, work.sums_stride)
-        with b.loop(work.iterations) as i:
-            work.prefetch(i)
-            left, panel = work.left + i * iteration_stride, work.panel + i * 16 * self.parts * width
-            for before, term in zip([(-1, -1), *terms], terms, strict=False):
-                for tall in talls if term[0] != before[0] else ():
-                    place = left + 16 * (tall * row_stride + term[0])
-                    # Streamed, the rows leave the panel in the first-level cache.
-                    move("tileloaddt164", 4 + tall, place, row_stride)
-                for wide in wides if term[1] != before[1] else ():
-                    place = panel + term[1] * width + 16 * wide
-                    move("tileloadd64", 6 + wide, place, self.parts * width)
-                for tall, wide in product(talls, wides):
-                    run(self.instruction, [2 * tall + wide, 4 + tall, 6 + wide])
-        for register, place in places.items():
-            move("tilestored64", register, place, work.sums_stride)
-
-
-Unit = VectorUnit | MatrixUnit

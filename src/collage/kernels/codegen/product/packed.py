@@ -5,6 +5,7 @@ packed as [tile][vector of depths][row][lane], so that a tile reads one stream.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -16,6 +17,7 @@ from collage.kernels.codegen.builder import (
     choose,
     divide,
     divide_up,
+    dot,
     equal,
     index,
     least,
@@ -62,12 +64,14 @@ class BoundPackedRows:
         else:
             *self.grid, depth = b.shape("input", source.rank)
             b.require(equal(depth, source.depth))
+        self.most_rows, self.has_gaps = source.block, False
         self.depth = gemm.weights.depth  # of a part, in whole vectors
         self.run_stride = self.tile.rows * b.lanes
         self.tile_stride = parts * self.depth * self.tile.rows
         # Rounding makes a copy of its own, so it can read the input where that lies: a matrix, or
         # pixels whose vectors are whole cache lines.
-        are_lines = source.prologue == Prologue() and b.lanes == LINE
+        is_bare = source.prologue and source.prologue == Prologue(source.prologue.strides)
+        are_lines = is_bare and b.lanes == LINE
         is_plain = (not source.prologue or are_lines) and source.depth == self.depth
         self.is_in_place = is_plain and parts == 1 and gemm.micro_kernel.rounds_rows
         floats = 0 if self.is_in_place else parts * source.block * parts * self.depth
@@ -76,6 +80,9 @@ class BoundPackedRows:
     def tasks(self, chunks: int) -> Tasks:
         rows = self.b.let(prod(self.grid, start=index(1)))
         return tasks_for(self.b, rows, self.parts * self.tile.rows, self.source.block, chunks)
+
+    def places(self, share: Share) -> AbstractContextManager[tuple[list[Expr], Expr, Expr]]:
+        return self.b.runs(share.first, share.end, self.grid)
 
     def pack(self, share: Share) -> None:
         if self.is_in_place:
@@ -115,14 +122,17 @@ class BoundPackedRows:
             first = data.at(share.first * depth)
             yield Rows(lambda plane: first, *sizes, depth, may_be_few=True)
             return
-        pixels = b.let(prod(self.grid[1:]))
+        (*_, height, width), (tall, wide) = b.shape("input", 4), self.source.prologue.strides
+        pixels = b.let(height * width)
 
         def start(row: Expr) -> Pointer:
-            image, pixel = b.split(share.first + row, [0, pixels])
+            image, pixel = b.split(share.first + row, [0, b.let(prod(self.grid[1:]))])
+            if (tall, wide) != (1, 1):
+                pixel = dot(b.split(pixel, self.grid[1:]), [tall * width, wide])
             return data.at(image * depth * pixels + pixel * b.lanes)
 
         yield Rows(
-            *(lambda plane: data, *sizes, b.lanes),
+            *(lambda plane: data, *sizes, wide * b.lanes),
             run=b.lanes,
             run_stride=b.let(pixels * b.lanes),
             is_far=True,

@@ -1,0 +1,85 @@
+"""The sink that takes one row at a time, for `pipeline.py`. The rows' places are found once."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from operator import add
+from typing import Protocol
+
+from collage.kernels.codegen.builder import Builder, Expr, blocked_strides, dot
+from collage.kernels.codegen.destination import Destination
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.operands import Write
+from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.gemm.units import Tile
+
+
+class RowSource(Protocol):
+    grid: list[Expr]  # the result's shape without its columns
+    most_rows: int  # of a block
+    has_gaps: bool  # Some rows lie between the runs, and have no place.
+
+    def places(self, share: Share) -> AbstractContextManager[tuple[list[Expr], Expr, Expr]]:
+        """A loop over the runs along the grid's last axis: their place, first row and count."""
+
+
+@dataclass(frozen=True)
+class RowOutput:
+    columns: int
+    epilogue: Epilogue
+    destination: Destination = field(default_factory=Destination)
+
+
+class BoundRowOutput:
+    def __init__(self, sink: RowOutput, b: Builder, tile: Tile, source: RowSource) -> None:
+        self.sink, self.b, self.tile, self.source = sink, b, tile, source
+        shape = self._place(source.grid, sink.columns)
+        self.epilogue, self.destination = (
+            sink.epilogue.bind(b, shape),
+            sink.destination.bind(b, shape),
+        )
+        self.shape = self.destination.shape
+        if sink.epilogue.blocked:
+            strides = blocked_strides(b, self.destination.strides)
+            self.destination = replace(self.destination, strides=strides)
+        # As [row][tensor]: the output, and then each operand.
+        self.strides = [self.destination.strides, *self.epilogue.strides]
+        self.offsets = b.allocate("int64", source.most_rows * len(self.strides))
+
+    def locate(self, share: Share) -> None:
+        b, tensors = self.b, len(self.strides)
+        if self.source.has_gaps:
+            with b.loop(self.source.most_rows) as row:
+                self.offsets[row * tensors] = -1
+        along = len(self.source.grid) - (not self.sink.epilogue.blocked)
+        with self.source.places(share) as (place, first, count):
+            here = self._place(place, 0)
+            starts = [b.let(dot(here, own[: len(here)])) for own in self.strides]
+            with b.loop(count) as i:
+                for tensor, (start, own) in enumerate(zip(starts, self.strides, strict=True)):
+                    self.offsets[(first + i) * tensors + tensor] = start + i * own[along]
+
+    def writer(self, panel: Expr) -> Write:
+        b, width, origin = self.b, self.tile.vectors * self.b.lanes, [0] * len(self.source.grid)
+        targets = []
+        for vector in range(self.tile.vectors):
+            column = b.let(panel * width + vector * b.lanes)
+            mask = b.mask(0, self.sink.columns - column) if self.sink.columns % width else None
+            here = self._place(origin, column)
+            targets.append((self.destination.at(here), self.epilogue.rows(here), mask))
+
+        def write(row: Expr, values: Sequence[Expr]) -> None:
+            tensors = len(self.strides)
+            offset, *others = (self.offsets[row * tensors + i] for i in range(tensors))
+            with b.when(offset >= 0) if self.source.has_gaps else nullcontext():
+                finished = [
+                    self.epilogue.apply(value, list(map(add, operands, others)), 0, mask)
+                    for value, (_, operands, mask) in zip(values, targets, strict=True)
+                ]
+                for value, (output, _, mask) in zip(finished, targets, strict=True):
+                    self.destination.store(output + offset, value, mask)
+
+        return write
+
+    def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
+        return [row[0], column, *row[1:]] if self.sink.epilogue.blocked else [*row, column]
