@@ -6,8 +6,9 @@ nothing: they become strides. Both products go through the GEMM core's macro-ker
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -23,14 +24,25 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
-from collage.kernels.codegen.gemm.rounding import rounded_panels
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Write
+from collage.kernels.codegen.gemm.pipeline import pipelined
+from collage.kernels.codegen.gemm.rounding import room_for_rounded, round_row, rounded_panels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.strided import Move, Strided, moved
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.transcendental import exp_of_negative
-from collage.kernels.codegen.vector import first_lane, larger, peak, select, splat, total, transpose
+from collage.kernels.codegen.vector import (
+    across_each,
+    first_lane,
+    larger,
+    peak,
+    select,
+    splat,
+    total,
+    transpose,
+)
 from collage.kernels.sizes import LINE, ceil_div, round_up
 
 _KEYS_AT_ONCE = 256  # Their values stay in the first-level cache.
@@ -71,7 +83,19 @@ class Attention:
     block: int  # of queries
 
     def emit(self, b: Builder) -> None:
-        _Emitter(self, b).emit()
+        (_OnMatrixUnit if self.micro_kernel.is_matrix else _Emitter)(self, b).emit()
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Of queries, which are packed."""
+
+    rows: Expr
+    is_new: Expr  # Its head's keys and values have just been packed.
+    scoring: BoundEpilogue
+    place: list[Expr]  # its head, and its first query
+    output: Pointer
+    stride: Expr  # of the output's rows
 
 
 class _Emitter:
@@ -137,15 +161,26 @@ class _Emitter:
                 value = (q + (first + row) * q_strides[0] + column).load(mask)
                 target = self.packed_queries + row * self.query_row + column
                 target.store(math.prod(of_scores, start=value))
-        self._score(rows, is_new)
-        with b.loop(rows) as row:
-            self._softmax(row, scoring, scoring.rows([*place, first + row, 0]))
-        self._weigh(rows, is_new)
-        with b.loop(rows) as row:
-            factor = b.let(math.prod(of_values, start=splat(b, 1.0 / self.totals[row])))
+        self._attend(
+            _Block(rows, is_new, scoring, [*place, first], output + first * strides[0], strides[0]),
+            b.let(math.prod(of_values, start=splat(b, 1.0))),
+        )
+
+    def _attend(self, block: _Block, scale: Expr) -> None:
+        b = self.b
+        self._multiply(*self._scored(block), Sums(lambda _: self.scores, self.score_row), block)
+        with b.loop(block.rows) as row:
+            *place, first = block.place
+            self._softmax(row, block.scoring, block.scoring.rows([*place, first + row, 0]))
+        weights = Rows(
+            lambda _: self.scores, block.rows, self.kernel.block, self.keys, self.score_row
+        )
+        self._multiply(weights, self._values(), Sums(lambda _: self.sums, self.sum_row), block)
+        with b.loop(block.rows) as row:
+            factor = b.let(scale * splat(b, 1.0 / self.totals[row]))
             for column, mask in b.vectors(self.heads.value_size):
                 value = (self.sums + row * self.sum_row + column).load() * factor
-                (output + (first + row) * strides[0] + column).store(value, mask)
+                (block.output + row * block.stride + column).store(value, mask)
 
     def _pack_keys(self, keys: Pointer, size_stride: Expr, key_stride: Expr) -> None:
         b, kernel, lanes, depth = self.b, self.kernel, self.b.lanes, self.heads.key_size
@@ -172,16 +207,24 @@ class _Emitter:
             if rest := depth % lanes:
                 transposed(depth - rest, rest, b.mask(0, rest))
 
-    def _multiply(self, rows: Rows, panels: Panels, sums: Sums, is_new: Expr) -> None:
-        panels = rounded_panels(self.b, self.kernel.micro_kernel, panels, panels.count, is_new)
-        self.macro_kernel.multiply(self.macro_kernel.rounded(rows), panels, sums)
+    def _rounded(self, panels: Panels, block: _Block) -> Panels:
+        return rounded_panels(self.b, self.kernel.micro_kernel, panels, panels.count, block.is_new)
 
-    def _score(self, count: Expr, is_new: Expr) -> None:
+    def _multiply(self, rows: Rows, panels: Panels, sums: Sums, block: _Block) -> None:
+        self.macro_kernel.multiply(
+            self.macro_kernel.rounded(rows), self._rounded(panels, block), sums
+        )
+
+    def _scored(self, block: _Block) -> tuple[Rows, Panels]:
+        """The queries and the keys."""
         kernel, depth = self.kernel, self.heads.key_size
-        rows = Rows(lambda _: self.packed_queries, count, kernel.block, depth, self.query_row)
+        rows = Rows(lambda _: self.packed_queries, block.rows, kernel.block, depth, self.query_row)
         schedule = Schedule(fetching_tiles=ceil_div(kernel.block, kernel.tile.rows))
-        keys = Panels(self.packed_keys, self.key_panels, kernel.tile.vectors, depth, schedule)
-        self._multiply(rows, keys, Sums(lambda _: self.scores, self.score_row), is_new)
+        return rows, Panels(self.packed_keys, self.key_panels, kernel.tile.vectors, depth, schedule)
+
+    def _values(self) -> Panels:
+        count, vectors = self.sum_row // self.width, self.kernel.tile.vectors
+        return Panels(self.packed_values, count, vectors, self.keys, Schedule(_KEYS_AT_ONCE))
 
     def _softmax(self, row: Expr, scoring: BoundEpilogue, operands: Sequence[Pointer]) -> None:
         """Leaves the row's weights, and their total."""
@@ -206,9 +249,92 @@ class _Emitter:
                 with b.loop(divide_up(self.keys, b.lanes)) as vector:
                     (scores + vector * b.lanes).store(splat(b, 0.0))
 
-    def _weigh(self, count: Expr, is_new: Expr) -> None:
-        kernel, panels = self.kernel, self.sum_row // self.width
-        rows = Rows(lambda _: self.scores, count, kernel.block, self.keys, self.score_row)
-        schedule = Schedule(_KEYS_AT_ONCE)
-        values = Panels(self.packed_values, panels, kernel.tile.vectors, self.keys, schedule)
-        self._multiply(rows, values, Sums(lambda _: self.sums, self.sum_row), is_new)
+
+class _OnMatrixUnit(_Emitter):
+    """The passes over the scores would take longer than the products, so there are only two.
+
+    The first scores them as they leave the unit. The second rounds their exponentials at once, as
+    the largest of those is 1.
+    """
+
+    def _attend(self, block: _Block, scale: Expr) -> None:
+        b, micro, most = self.b, self.kernel.micro_kernel, self.kernel.block
+        assert isinstance(micro.unit, MatrixUnit)
+        self.in_lanes = b.allocate("float32", most * b.lanes)  # a row's peak, then its total
+        with b.loop(most) as row:
+            (self.in_lanes + row * b.lanes).store(splat(b, -math.inf))
+        queries, keys = self._scored(block)
+        keys = replace(self._rounded(keys, block), schedule=Schedule())
+        pipelined(
+            b, micro.unit, self.macro_kernel.rounded(queries), keys, partial(self._scorer, block)
+        )
+        weights = self._exponentials(block, scale)
+        values = self._rounded(self._values(), block)
+        pipelined(b, micro.unit, weights, values, partial(self._writer, block))
+
+    def _scorer(self, block: _Block, panel: Expr) -> Write:
+        b, operands = self.b, block.scoring.rows([*block.place, 0])
+        columns = self._columns(panel, self.keys)
+
+        def write(row: Expr, values: Sequence[Expr]) -> None:
+            own, peaks = block.scoring.moved(operands, -2, row), self.in_lanes + row * b.lanes
+            largest = peaks.load()
+            for value, (column, mask) in zip(values, columns, strict=True):
+                score = select(b, mask, block.scoring.apply(value, own, column, mask), -math.inf)
+                (self.scores + row * self.score_row + column).store(score)
+                largest = larger(b, score, largest)
+            peaks.store(largest)
+
+        return write
+
+    def _exponentials(self, block: _Block, scale: Expr) -> Rows:
+        """Also leaves in `totals` what each row's result is multiplied by."""
+        b, micro, limits = self.b, self.kernel.micro_kernel, self.kernel.micro_kernel.scaling
+        codes = room_for_rounded(b, micro, block.rows, self.kernel.block, self.keys)
+        factor = limits.rows.peak if limits and limits.rows else 1.0
+        for place, peaks in self._combined(block, tirx.Max):
+            is_masked = tirx.EQ(peaks, splat(b, -math.inf))
+            place.store(select(b, is_masked, 0.0, peaks) if self.heads.zeroes_nan else peaks)
+        with b.loop(block.rows) as row:
+            scores, shift = self.scores.at(row * self.score_row), b.let(splat(b, self.totals[row]))
+            sums = b.variable(splat(b, 0.0))
+
+            def read(column: Expr, mask: Expr) -> Expr:
+                weight = exp_of_negative(b, b.let((scores + column).load(mask) - shift))
+                weight = weight if mask is None else select(b, mask, weight, 0.0)
+                sums.set(sums.get() + weight)
+                return weight
+
+            target = codes.plane(0).at(row * codes.stride)
+            round_row(b, micro, read, self.keys, factor, target, codes.part_stride)
+            (self.in_lanes + row * b.lanes).store(sums.get())
+        for place, totals in self._combined(block, tirx.Add):
+            own = b.let(scale / (totals * splat(b, factor)))
+            # The largest weight is about 1, unless the row is masked whole or has a NaN.
+            place.store(
+                select(b, totals > splat(b, 0.5), own, 0.0) if self.heads.zeroes_nan else own
+            )
+        return replace(codes, steps=None)
+
+    def _writer(self, block: _Block, panel: Expr) -> Write:
+        columns = self._columns(panel, self.heads.value_size)
+
+        def write(row: Expr, values: Sequence[Expr]) -> None:
+            factor = splat(self.b, self.totals[row])
+            for value, (column, mask) in zip(values, columns, strict=True):
+                (block.output + row * block.stride + column).store(value * factor, mask)
+
+        return write
+
+    def _columns(self, panel: Expr, count: Expr) -> list[tuple[Expr, Expr]]:
+        """Each of a panel's vectors, with its mask."""
+        starts = [self.b.let(panel * self.width + i) for i in range(0, self.width, self.b.lanes)]
+        return [(start, self.b.mask(0, count - start)) for start in starts]
+
+    def _combined(
+        self, block: _Block, combine: Callable[[Expr, Expr], Expr]
+    ) -> Iterator[tuple[Pointer, Expr]]:
+        """A loop over vectors of rows: their place in `totals`, and each one's lanes combined."""
+        b = self.b
+        with b.loop(divide_up(block.rows, b.lanes)) as i:
+            yield self.totals + i * b.lanes, across_each(b, self.in_lanes + i * b.lanes**2, combine)

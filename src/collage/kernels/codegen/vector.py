@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from collage.kernels.codegen.builder import Builder, Expr, word_parts
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, word_parts
 from collage.kernels.codegen.tir import tirx
 
 # Adding this rounds a float to a whole number, which is left in the low bits.
@@ -126,6 +126,18 @@ def total(b: Builder, x: Expr) -> Expr:
 
 def peak(b: Builder, x: Expr) -> Expr:
     return across(b, x, tirx.Max)
+
+
+def across_each(b: Builder, vectors: Pointer, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Of `lanes` vectors in memory: each one's lanes combined, in a lane of its own."""
+    values = [(vectors + i * b.lanes).load() for i in range(b.lanes)]
+    while len(values) > 1:
+        halves = (
+            [shuffle(b, pair, range(i, 2 * b.lanes, 2)) for i in (0, 1)]
+            for pair in zip(values[::2], values[1::2], strict=True)
+        )
+        values = [b.let(combine(*pair)) for pair in halves]
+    return values[0]
 
 
 def hadamard(b: Builder, vectors: Sequence[Expr], distance: int) -> list[Expr]:

@@ -19,7 +19,13 @@ from operator import itemgetter
 
 from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.layout import Layout
-from collage.kernels.codegen.conv.lines import can_round_lines
+from collage.kernels.codegen.conv.lines import (
+    FEWEST_LINES,
+    can_round_lines,
+    pixel_depth,
+    shares_lines,
+    spare_rows,
+)
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32
@@ -27,7 +33,7 @@ from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.window import Window
 from collage.kernels.families.tuning import core_knobs, rungs_for, tile_of, with_other_micro_kernels
 from collage.kernels.family import Knobs
-from collage.kernels.sizes import round_up
+from collage.kernels.sizes import ceil_div, round_up
 from collage.plan.machine import Isa
 from collage.plan.plan import Shape
 
@@ -104,7 +110,7 @@ def promising_rungs(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
             knobs = dict(min(choices, key=itemgetter(0))[1])
             layout = problem.layout(knobs, isa.lanes)
             knobs["rung"] += f" in Winograd {knobs['tile']}" * bool(layout.transformed_axes)
-            found += [knobs, {**knobs, "units": _block_units(problem, layout, _BLOCK_FLOATS // 2)}]
+            found += [knobs, {**knobs, "units": _units(problem, layout, micro, _BLOCK_FLOATS // 2)}]
     return found
 
 
@@ -151,7 +157,7 @@ def _choices(
             if base.transformed_axes and stored > max(2.2 * raw, _FREE_WEIGHT_FLOATS):
                 continue
             blocks = 2 if micro_kernel.is_matrix else 1
-            units = _block_units(problem, layout, blocks * _BLOCK_FLOATS)
+            units = _units(problem, layout, micro_kernel, blocks * _BLOCK_FLOATS)
             cycles = _cycles(problem, replace(layout, units=units), micro_kernel, threads)
             algorithm = "lines" if can_round_lines(layout, micro_kernel) else "winograd"
             core = core_knobs(algorithm, micro_kernel, tile)
@@ -169,6 +175,19 @@ def _grid(problem: Problem, axes: Sequence[Axis]) -> list[int]:
     units = [-(-(size + axis.cropped) // (axis.unit * axis.phases)) for axis, size in sizes]
     tiles = [count * axis.interleaved for count, axis in zip(units, axes[:-1], strict=False)]
     return [problem.output[0], *tiles, units[-1]]
+
+
+def _units(problem: Problem, layout: Layout, micro: MicroKernel, floats: int) -> int:
+    if not can_round_lines(layout, micro):
+        return _block_units(problem, layout, floats)
+    *_, height, width = _grid(problem, layout.axes)
+    steps = prod(axis.step for axis in layout.axes[-1 - shares_lines(layout, micro) :])
+    rows = min(max(floats // (pixel_depth(layout, micro) * steps), 96), floats // 300)
+    pitch = width + spare_rows(layout, micro)
+    if not layout.outer or 2 * pitch > rows:
+        return round_up(rows, layout.tile.rows)
+    blocks = ceil_div(height, max(rows // pitch, FEWEST_LINES))
+    return max(ceil_div(height, blocks), FEWEST_LINES) * pitch
 
 
 def _block_units(problem: Problem, layout: Layout, floats: int) -> int:
@@ -208,8 +227,9 @@ def _cycles(problem: Problem, layout: Layout, micro_kernel: MicroKernel, threads
     along_last = tiles * layout.positions * (1 + per_value([last]))
     inputs = staged * (2 + per_value(layout.outer)) + along_last * len(last.offsets)
     rounded = tiles * layout.positions * len(last.offsets)
-    if can_round_lines(layout, micro_kernel):  # Only codes are copied for each tap.
-        rounded, inputs = staged, inputs - rounded * (1 - micro_kernel.weight_bytes / 4)
+    if can_round_lines(layout, micro_kernel):  # The taps are read where they lie.
+        rounded = staged * pixel_depth(layout, micro_kernel) / layout.source_pitch
+        inputs = 2 * rounded
     if scaling := micro_kernel.scaling:  # Each row is gauged and rounded.
         inputs += rounded * (3 + 6 * scaling.wants_conditioning + 20 * layout.lanes / layout.depth)
     elif micro_kernel.rounds_rows:

@@ -33,7 +33,7 @@ from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
-_FEWEST_LINES = 3  # of a block, or it would round more of its border than of itself
+FEWEST_LINES = 3  # of a block, or it would round more of its border than of itself
 
 
 def can_round_lines(layout: Layout, micro: MicroKernel) -> bool:
@@ -94,7 +94,7 @@ class _BoundLines(BoundInput):
             self.grid[-1],
         ]
         spare = spare_rows(layout, micro)
-        widest = max(layout.units // (_FEWEST_LINES if layout.outer else 1), 1)
+        widest = max(layout.units // (FEWEST_LINES if layout.outer else 1), 1)
         self.across = b.let(divide_up(self.width, widest))
         self.pitch = b.let(divide_up(self.width, self.across) + spare)  # in rows
         down = b.let(divide_up(self.height, divide(layout.units + spare, self.pitch)))
@@ -150,11 +150,12 @@ class _BoundLines(BoundInput):
                     return (self.floats + vector + column * b.lanes).load(mask)
 
                 stage(b, read, self.depth, gauge, target + column * self.depth)
-        self._round(b.let(lines * self.columns), gauge.factor(self.steps) if gauge else None)
+        factor = None
         if gauge:
-            step = b.let(splat(b, self.steps[0]))
+            factor = b.let(splat(b, 1.0) / (step := gauge.step_of_all()))
             with b.loop(ceil_div(self.most_rows, b.lanes)) as vector:
                 (self.steps + vector * b.lanes).store(step)
+        self._round(b.let(lines * self.columns), factor)
         self._find_runs()
 
     def rows(self, share: Share) -> Iterator[Rows]:

@@ -11,15 +11,9 @@ from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, w
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
 from collage.kernels.codegen.gemm.units import PairedUnit, VectorUnit
+from collage.kernels.codegen.gemm.words import Split, in_a_row, side_by_side
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import (
-    ROUNDER,
-    bits_of,
-    converted,
-    fma,
-    joined,
-    shuffle,
-)
+from collage.kernels.codegen.vector import ROUNDER, bits_of, converted, fma, splat
 from collage.kernels.sizes import ceil_div
 
 
@@ -45,8 +39,8 @@ class MicroKernel:
     weights: str = "float32"  # the word that the weights are packed as
     # From a vector of floats to its parts, in the weights' element type. By default, a cast.
     # Where float activations are not multiplied as floats, they are rounded by it too.
-    # A scaled row gets a vector of codes instead, and gives parts whose low bits are kept.
-    round: Callable[[Builder, Expr], list[Expr]] | None = field(default=None, repr=False)
+    # A scaled row gets a vector of codes instead, which are 16 or 32 bits wide.
+    round: Split | None = field(default=None, repr=False)
     # Whether it is exact for these weights, as [depth][column]. None if it takes any.
     holds: Callable[[NDArray[Any]], bool] | None = field(default=None, repr=False)
     # Its place among a float layer's variants, from 0 up. None if it is not worth measuring.
@@ -110,27 +104,22 @@ class MicroKernel:
         runs = (ceil_div if isinstance(depth, int) else divide_up)(depth, self.depths_a_run)
         return runs * (self.unit.header + self.unit.depth_step)
 
-    def rounded(
-        self, b: Builder, floats: Sequence[Expr], word: str, factor: Expr = None
-    ) -> list[Expr]:
-        """Each part of these vectors, in a row, in the elements of `word`.
-
-        Scaled rows give the `factor`. Vectors that are narrowed together take fewer shuffles.
-        """
-        element = word_parts(word)[0]
-        if not self.scaling:
-            each = [self.round(b, x) if self.round else [converted(x, element)] for x in floats]
-            return [joined(b, part) for part in zip(*each, strict=True)]
-        factor, offset = (1.0, 0) if factor is None else (factor, self.offset)
-        codes = [b.let(bits_of(b, fma(b, x, factor, ROUNDER + offset))) for x in floats]
-        each = [self.round(b, x) if self.round else [x] for x in codes]
-        return [converted(joined(b, part), element) for part in zip(*each, strict=True)]
+    def rounded_rows(self, b: Builder, floats: Sequence[Expr], factor: Expr) -> list[Expr]:
+        """A vector of words for each part, from a row's next vectors. Scaled rows give a factor."""
+        if self.scaling:
+            return in_a_row(b, _codes(b, floats, factor, self.offset), self.rows, self.round)
+        parts = self._parts(b, floats)
+        return [words for part in parts for words in in_a_row(b, part, self.rows, None)]
 
     def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
         """Store one word's depths of a vector of columns. Each part has a line of the panel."""
-        picks = [depth * b.lanes + lane for lane in range(b.lanes) for depth in range(len(floats))]
-        for number, part in enumerate(self.rounded(b, floats, self.weights)):
-            (line + number * width).store(shuffle(b, [part], picks))
+        parts = self._parts(b, _codes(b, floats, 1.0, 0) if self.scaling else floats)
+        for number, part in enumerate(parts):
+            (line + number * width).store(side_by_side(b, part, self.weights))
+
+    def _parts(self, b: Builder, vectors: Sequence[Expr]) -> list[Sequence[Expr]]:
+        each = (self.round(b, x) if self.round else [x] for x in vectors)
+        return list(zip(*each, strict=True))
 
     def shift(self, dtype: str) -> int:
         """What `as_words` adds to a code, where the instruction wants bytes of the other sign."""
@@ -144,3 +133,8 @@ class MicroKernel:
             sign = tirx.const(int(np.array(128).astype(codes.dtype)), codes.dtype)
             vector ^= tirx.Broadcast(sign, b.lanes * self.per_word)
         return b.let(converted(vector, word_parts(self.rows)[0]))
+
+
+def _codes(b: Builder, floats: Sequence[Expr], factor: Expr, offset: int) -> list[Expr]:
+    zero = bits_of(b, splat(b, ROUNDER))
+    return [b.let(bits_of(b, fma(b, x, factor, ROUNDER + offset)) - zero) for x in floats]

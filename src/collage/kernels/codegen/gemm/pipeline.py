@@ -44,7 +44,7 @@ def pipelined(
     groups = b.let(divide_up(rows.count, _HEIGHT))
     steps = iterations * sum(len(own.terms) for own in unit.passes)
     rows_a_step = b.let(divide_up(_HEIGHT, steps))
-    fetches = b.let(divide_up(panel_words, _FETCHED))
+    fetches = b.let(divide_up(panel_words, _FETCHED)) if panels.schedule.fetching_tiles else 0
     fetches_a_step = b.let(divide_up(fetches, groups * steps))
 
     def sums_of(turn: Expr) -> list[Pointer]:
@@ -113,9 +113,9 @@ def _finisher(
 
     def finish(first: Expr, row: Expr) -> list[Expr]:
         totals = [unit.total(b, [own + row * width + c for own in sums]) for c in columns]
-        if not rows.steps:
-            return totals
-        step = b.let(splat(b, rows.steps(0)[first + row]))
-        return [fma(b, x * step, *own) for x, own in zip(totals, scales, strict=True)]
+        if rows.steps:
+            step = b.let(splat(b, rows.steps(0)[first + row]))
+            totals = [x * step for x in totals]
+        return [fma(b, x, *own) for x, own in zip(totals, scales, strict=True)] if facts else totals
 
     return finish

@@ -3,11 +3,10 @@
 That is always done to the rows, and to the right matrix where it is not constant.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial, reduce
-from math import inf
+from functools import partial
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -17,41 +16,29 @@ from collage.kernels.codegen.builder import (
     divide,
     divide_up,
     index,
-    negated,
+    least,
 )
+from collage.kernels.codegen.gemm.gauge import Gauge
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows
 from collage.kernels.codegen.gemm.scaling import (
     COLUMN_FACTS,
-    LEAST_STEP,
     MOST_DEPTH,
     RUN,
-    Limits,
     rotation,
 )
 from collage.kernels.codegen.gemm.units import Tile
-from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
-    across,
-    bits_of,
-    first_lane,
     fma,
-    from_bits,
     hadamard,
-    integers,
-    larger,
-    peak,
-    shuffle,
     splat,
-    sum_of_squares,
-    total,
     unary,
 )
 from collage.kernels.sizes import LINE, round_up
 
 Read = Callable[[Expr, Expr], Expr]  # a row's vector at a depth, under a mask
 
-_LARGEST_STEP = 1e30
+_STAGED_FLOATS = 4096  # which stay in the first-level cache until they are rounded
 _ROWS_AHEAD = 3  # that are prefetched
 
 
@@ -90,24 +77,54 @@ def rounded_rows(
     if rows.is_rounded or not micro.rounds_rows:
         return rows
     codes = room_for_rounded(b, micro, rows.count, rows.most, rows.depth, rows.planes)
-    with (
-        nullcontext() if is_new is None else b.when(is_new),
-        b.loop(rows.planes) as plane,
-        b.loop(rows.count) as row,
-    ):
-        read, factor = row_reader(b, tile, rows, plane, row), None
+    with nullcontext() if is_new is None else b.when(is_new), b.loop(rows.planes) as plane:
+
+        def round_(row: Expr, read: Read, factor: Expr) -> None:
+            target = codes.plane(plane).at(row * codes.stride)
+            round_row(b, micro, read, rows.depth, factor, target, codes.part_stride)
+
+        read = partial(row_reader, b, tile, rows, plane)
         if codes.steps:
-            gauge = row_gauge(b, micro)
-            if b.has("conditioning"):
-                stage(b, read, rows.depth, gauge, staged := b.allocate("float32", rows.depth))
-                read = reader(staged)
-            else:
-                gauge.add_row(read, rows.depth)
-            factor = gauge.factor(codes.steps(plane) + row)
-        target = codes.plane(plane).at(row * codes.stride)
-        round_row(b, micro, read, rows.depth, factor, target, codes.part_stride)
+            _scale_rows(b, row_gauge(b, micro), rows, read, codes.steps(plane), round_)
+        else:
+            with b.loop(rows.count) as row:
+                round_(row, read(row), None)
     may_be_few = rows.may_be_few and micro.unit.row_step == 1
     return replace(codes, first_weights=rows.first_weights, may_be_few=may_be_few)
+
+
+def _scale_rows(
+    b: Builder,
+    gauge: Gauge,
+    rows: Rows,
+    read: Callable[[Expr], Read],
+    steps: Pointer,
+    round_: Callable[[Expr, Read, Expr], None],
+) -> None:
+    """Gauges a few rows, and then rounds them."""
+    depth, factors = rows.depth, b.allocate("float32", b.lanes)
+    most = min(b.lanes, 1 + _STAGED_FLOATS // depth) if isinstance(depth, int) else b.lanes // 4
+    staged = b.allocate("float32", most * depth) if b.has("conditioning") else None
+    with b.loop(b.lanes) as lane:
+        gauge.end_row(lane)
+    with b.loop(divide_up(rows.count, most)) as group:
+        first, count = b.let(group * most), b.let(least(most, rows.count - group * most))
+        with b.loop(count) as i:
+            if staged:
+                stage(b, read(first + i), depth, gauge, staged.at(i * depth))
+            else:
+                _gauge_row(b, gauge, read(first + i), depth)
+            gauge.end_row(i)
+        (steps + first).store(own := gauge.steps_of_rows(), b.mask(0, count))
+        factors.store(splat(b, 1.0) / own)
+        with b.loop(count) as i:
+            again = reader(staged.at(i * depth)) if staged else read(first + i)
+            round_(first + i, again, b.let(splat(b, factors[i])))
+
+
+def _gauge_row(b: Builder, gauge: Gauge, read: Read, depth: Expr) -> None:
+    for _, vectors in _groups(b, read, depth, RUN):
+        gauge.add(vectors)
 
 
 def rounded_panels(
@@ -126,7 +143,7 @@ def rounded_panels(
             gauge = Gauge(b, micro.scaling.weights)
             with b.loop(depth) as i:
                 gauge.add([(source + i * width).load()])
-            step = gauge.step(of_all_lanes=False)
+            step = gauge.steps_of_lanes()
             factor = b.let(splat(b, 1.0) / step)
         target = codes.at(panel * words * parts * width + vector * b.lanes)
         sums = b.variable(splat(b, 0.0))
@@ -196,11 +213,11 @@ def round_row(
                 vectors[i : i + micro.per_word],
                 divide(first + i * b.lanes, micro.per_word),
             )
-            for part, codes in enumerate(micro.rounded(b, own, micro.rows, factor)):
+            for part, codes in enumerate(micro.rounded_rows(b, own, factor)):
                 (target + place + part * part_stride).store(codes)
 
 
-def stage(b: Builder, read: Read, depth: int, gauge: "Gauge | None", target: Pointer) -> None:
+def stage(b: Builder, read: Read, depth: int, gauge: Gauge | None, target: Pointer) -> None:
     """Copies a row of whole vectors, conditioned if the kernel has that tensor, and gauges it."""
     size, distance = rotation(depth, b.lanes)
     for first, vectors in _groups(b, read, depth, size * distance):
@@ -217,60 +234,9 @@ def stage(b: Builder, read: Read, depth: int, gauge: "Gauge | None", target: Poi
         if gauge and not gauge.needs_runs:
             gauge.add(vectors)
     if gauge and gauge.needs_runs:
-        gauge.add_row(reader(target), depth)
+        _gauge_row(b, gauge, reader(target), depth)
 
 
-def row_gauge(b: Builder, micro: MicroKernel) -> "Gauge":
+def row_gauge(b: Builder, micro: MicroKernel) -> Gauge:
     assert micro.scaling and micro.scaling.rows
     return Gauge(b, micro.scaling.rows)
-
-
-class Gauge:
-    """Finds the step that keeps the values which it is shown within their limits."""
-
-    def __init__(self, b: Builder, limits: Limits) -> None:
-        self.b, self.limits, self.needs_runs = b, limits, limits.half_run_norm < inf
-        self.squares, self.half_runs = b.variable(splat(b, 0.0)), b.variable(splat(b, 0.0))
-        self.peak = b.variable(integers(b, 0))  # As bits, magnitudes order NaN above all.
-
-    def add(self, vectors: Sequence[Expr]) -> None:
-        """Under a limit on half runs, they are one run."""
-        b = self.b
-        magnitudes = (bits_of(b, unary(b, "fabs", vector)) for vector in vectors)
-        self.peak.set(tirx.Max(reduce(tirx.Max, magnitudes), self.peak.get()))
-        squares = sum_of_squares(b, vectors)
-        self.squares.set(self.squares.get() + squares)
-        if self.needs_runs:
-            for bit in (bit for bit in (1, 4, 8) if bit < b.lanes):
-                squares = b.let(squares + shuffle(b, [squares], [i ^ bit for i in range(b.lanes)]))
-            self.half_runs.set(larger(b, self.half_runs.get(), squares))
-
-    def add_row(self, read: Read, depth: Expr) -> None:
-        for _, vectors in _groups(self.b, read, depth, RUN):
-            self.add(vectors)
-
-    def factor(self, steps: Pointer) -> Expr:
-        """What makes codes of the rows that were added. Their step is left in `steps`."""
-        step = self.step(of_all_lanes=True)
-        steps[0] = first_lane(self.b, step)
-        return self.b.let(splat(self.b, 1.0) / step)
-
-    def step(self, *, of_all_lanes: bool) -> Expr:
-        """In every lane. Declines what is not finite, and a norm that overflows."""
-        b, limits = self.b, self.limits
-        peaks, squares, half_runs = self.peak.get(), self.squares.get(), self.half_runs.get()
-        if of_all_lanes:
-            peaks, squares = across(b, peaks, tirx.Max), total(b, squares)
-            half_runs = peak(b, half_runs)
-        needs = [
-            (unary(b, "sqrt", half_runs), limits.half_run_norm),
-            (unary(b, "sqrt", squares), limits.norm),
-            (from_bits(b, peaks), limits.peak),
-        ]
-        steps = (need * splat(b, 1 / limit) for need, limit in needs if limit < inf)
-        step = reduce(partial(larger, b), steps, LEAST_STEP)
-        if of_all_lanes:
-            b.require(first_lane(b, step) < _LARGEST_STEP)
-        else:
-            b.require(negated(b.any_lane(negated(step < splat(b, _LARGEST_STEP)))))
-        return step

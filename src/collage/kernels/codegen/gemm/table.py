@@ -216,8 +216,16 @@ def _nearest_bfloat16(b: Builder, x: Expr) -> list[Expr]:
     return _head_and_rest(b, x)[:1]
 
 
+def _digits(b: Builder, codes: Expr, bits: int) -> tuple[Expr, Expr]:
+    """The upper one and the lower one, both signed."""
+    dtype, count = word_parts(str(codes.ty.dtype))
+    half, shift = (tirx.Broadcast(tirx.const(n, dtype), count) for n in (1 << bits - 1, bits))
+    upper = b.let((codes + half) >> shift)
+    return upper, b.let(codes - (upper << shift))
+
+
 def _high_and_low(b: Builder, codes: Expr) -> list[Expr]:
-    return [(codes + integers(b, 128)) >> integers(b, 8), codes]
+    return list(_digits(b, codes, 8))
 
 
 # Two products can do the work of three, if less exactly. With a code c = 16 h + r, one multiplies
@@ -225,8 +233,8 @@ def _high_and_low(b: Builder, codes: Expr) -> list[Expr]:
 
 
 def _head_and_sum(b: Builder, codes: Expr) -> list[Expr]:
-    head = b.let((codes + integers(b, 8)) >> integers(b, 4))
-    return [head, codes + head - (head << integers(b, 4))]
+    head, rest = _digits(b, codes, 4)
+    return [head, head + rest]
 
 
 def _scaled(

@@ -1,0 +1,62 @@
+"""Packs vectors of narrow numbers, which come one to a lane, into one vector of words."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+
+from collage.kernels.codegen.builder import Builder, Expr, word_parts
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import converted, integers, joined, shuffle
+
+Split = Callable[[Builder, Expr], list[Expr]]  # a vector of numbers into their parts
+
+
+def side_by_side(b: Builder, vectors: Sequence[Expr], word: str) -> Expr:
+    """Each lane's word has that lane of every vector. Only their low bits count."""
+    dtype, count = word_parts(word)
+    if count == 1:
+        return converted(vectors[0], dtype)
+    bits = 32 // count
+    fields = (
+        (converted(x, "int32") & integers(b, (1 << bits) - 1)) << integers(b, i * bits)
+        for i, x in enumerate(vectors)
+    )
+    return tirx.reinterpret(f"{dtype}x{count * b.lanes}", reduce(or_, fields))
+
+
+def in_a_row(b: Builder, vectors: Sequence[Expr], word: str, split: Split | None) -> list[Expr]:
+    """For each part, one vector after the other. The numbers fit 16 bits, and the parts the word.
+
+    With AVX-512, LLVM would narrow each vector by itself, in three times the shuffles.
+    """
+    dtype, count = word_parts(word)
+    split = split or (lambda b, x: [x])
+    if b.lanes < 16 or "avx512bw" not in b.isa.features:
+        parts = zip(*(split(b, x) for x in vectors), strict=True)
+        return [converted(joined(b, part), dtype) for part in parts]
+    wide = [converted(x, "int32") for x in vectors]
+    pairs = zip(wide[::2], wide[1::2], strict=True)
+    shorts = [split(b, _pack(b, pair, dtype if count == 2 else "int16")) for pair in pairs]
+    packed = [
+        part[0] if count == 2 else _pack(b, part, dtype) for part in zip(*shorts, strict=True)
+    ]
+    # Packing works within each 128 bits, which leaves every vector in four pieces.
+    size = 4 // count
+    order = [
+        (piece * count + x) * size + i
+        for x in range(count)
+        for piece in range(4)
+        for i in range(size)
+    ]
+    words = (shuffle(b, [tirx.reinterpret("int32x16", x)], order) for x in packed)
+    return [tirx.reinterpret(f"{dtype}x{16 * count}", x) for x in words]
+
+
+def _pack(b: Builder, pair: Sequence[Expr], dtype: str) -> Expr:
+    name, count = {
+        "int16": ("ssdw", 32),
+        "uint16": ("usdw", 32),
+        "int8": ("sswb", 64),
+        "uint8": ("uswb", 64),
+    }[dtype]
+    return b.intrinsic(f"x86.avx512.pack{name}.512", f"{dtype}x{count}", *pair)
