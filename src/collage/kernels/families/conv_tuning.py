@@ -43,6 +43,7 @@ _LARGEST_COARSE_AXIS = 4  # for a micro-kernel that rounds more coarsely than fl
 # For a rung, the most positions of a quick tile and of an exact one: under this error, and over it.
 _FINE_RUNG, _RUNG_POSITIONS = 2e3, (((8, 36), (4, 16)), ((4, 16), (1, 1)))
 _MOST_POSITIONS = (11, 64, 216)  # by the number of transformed axes
+_ANY_TILE = {"late": 0, "rows": 1, "vectors": 1, "units": 1}  # where only the axes count
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
 _FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
@@ -104,14 +105,28 @@ def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
 def promising_rungs(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
     """The error grows with Winograd's tile, so each tile counts as a rung of its own."""
     found: list[Knobs] = []
-    for micro in rungs_for(_size(problem, isa), isa):
-        for on_one_axis, in_all in _RUNG_POSITIONS[micro.error > _FINE_RUNG]:
-            choices = _choices(problem, micro, isa, threads, on_one_axis, in_all)
-            knobs = dict(min(choices, key=itemgetter(0))[1])
+    rungs = rungs_for(_size(problem, isa), isa)
+    for micro in rungs:
+        for most in _rung_positions(problem, micro, rungs, isa):
+            knobs = dict(min(_choices(problem, micro, isa, threads, *most), key=itemgetter(0))[1])
             layout = problem.layout(knobs, isa.lanes)
             knobs["rung"] += f" in Winograd {knobs['tile']}" * bool(layout.transformed_axes)
-            found += [knobs, {**knobs, "units": _units(problem, layout, micro, _BLOCK_FLOATS // 2)}]
+            smaller = {**knobs, "units": _units(problem, layout, micro, _BLOCK_FLOATS // 2)}
+            found += [knobs] if micro.is_matrix else [knobs, smaller]
     return found
+
+
+def _rung_positions(
+    problem: Problem, micro: MicroKernel, rungs: Sequence[MicroKernel], isa: Isa
+) -> Sequence[tuple[int, int]]:
+    """A matrix unit gains nothing by transforms, and beats a vector unit's exact tile."""
+    quick, exact = _RUNG_POSITIONS[micro.error > _FINE_RUNG]
+    if not any(row.is_matrix for row in rungs):
+        return quick, exact
+    plain = problem.layout(
+        {"tile": ",".join(["1/1"] * len(problem.windows)), **_ANY_TILE}, isa.lanes
+    )
+    return [(1, 1) if micro.is_matrix and can_round_lines(plain, micro) else quick]
 
 
 def _size(problem: Problem, isa: Isa) -> Size:
@@ -146,7 +161,7 @@ def _choices(
         tiles = [Tile(round_up(10, micro_kernel.unit.row_step), 1), *tiles]
     axes = zip(problem.windows, problem.output[2:], strict=True)
     for parts in product(*(sorted(_transforms(window, size, largest)) for window, size in axes)):
-        knobs = {"tile": ",".join(parts), "late": 0, "rows": 1, "vectors": 1, "units": 1}
+        knobs = {"tile": ",".join(parts), **_ANY_TILE}
         base = problem.layout(knobs, isa.lanes)
         if base.positions > min(_MOST_POSITIONS[base.transformed_axes - 1], most_positions):
             continue
@@ -182,7 +197,10 @@ def _units(problem: Problem, layout: Layout, micro: MicroKernel, floats: int) ->
         return _block_units(problem, layout, floats)
     *_, height, width = _grid(problem, layout.axes)
     steps = prod(axis.step for axis in layout.axes[-1 - shares_lines(layout, micro) :])
-    rows = min(max(floats // (pixel_depth(layout, micro) * steps), 96), floats // 300)
+    rows = min(
+        max(floats // (pixel_depth(layout, micro) * steps), 96),
+        floats // (300 if layout.outer else 80),
+    )
     pitch = width + spare_rows(layout, micro)
     if not layout.outer or 2 * pitch > rows:
         return round_up(rows, layout.tile.rows)

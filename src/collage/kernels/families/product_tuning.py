@@ -107,16 +107,23 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     return with_other_micro_kernels(variants, other, size, isa, matrix_of(node))
 
 
+def _rungs(size: Size, isa: Isa, *, are_weights_constant: bool = True) -> list[MicroKernel]:
+    """Where a matrix unit's tiles fill, it is both faster and finer than the vector units."""
+    rungs = rungs_for(size, isa, are_weights_constant=are_weights_constant)
+    fills = size.fewest_rows >= 32 and size.depth >= 64
+    return [row for row in rungs if row.is_matrix and fills] or rungs
+
+
 def rung_variants(graph: Graph, node: Node, isa: Isa) -> Iterator[Knobs]:
     """Small blocks leave each thread its own rows to round. Large ones read the weights less."""
     depth, columns = sides_of(node, isa)
     if not (depth and columns):
         size = _size(node, *matrix_of(node).shape)
-        rungs = rungs_for(size, isa, are_weights_constant=False)
+        rungs = _rungs(size, isa, are_weights_constant=False)
         yield from (_planar(size.depth, isa, micro_kernel) for micro_kernel in rungs)
         return
     size = _size(node, depth, columns)
-    for micro_kernel, blocks in product(rungs_for(size, isa), (1, 3)):
+    for micro_kernel, blocks in product(_rungs(size, isa), (1, 3)):
         conditioned = can_condition(graph, node, micro_kernel)
         yield {
             **_packed(size, isa, "packed", blocks, 0, micro_kernel),

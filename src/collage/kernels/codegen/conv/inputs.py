@@ -33,6 +33,8 @@ from collage.kernels.codegen.vector import select, splat, transpose
 from collage.kernels.codegen.window import output_sizes
 from collage.kernels.program import Program
 
+Row = Callable[[Expr], Pointer]  # of a stage: the place of each column
+
 
 @dataclass(frozen=True)
 class Input:
@@ -70,10 +72,15 @@ class BoundInput:
     def runs(self, share: Share) -> AbstractContextManager[Run]:
         return runs(self.b, self.layout, self.grid, share)
 
-    def fill(self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr) -> None:
-        """A row of a stage gets a vector of sources, from this one on."""
+    def fill(
+        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr, pitch: int
+    ) -> None:
+        """A row of a stage gets a vector of sources, from this one on, every `pitch` words.
+
+        It may write up to a vector of columns more.
+        """
         fill = self._transpose_rows if self.source.order == "plain" else self._copy_row
-        fill(run, source, position, row, columns)
+        fill(run, source, position, lambda column: row + column * pitch, columns)
 
     def _pick(self, numbers: Sequence[int], position: Expr) -> Expr:
         picked: Expr = numbers[0]
@@ -129,21 +136,19 @@ class BoundInput:
 
         return read
 
-    def _copy_row(
-        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
-    ) -> None:
-        b, lanes, first = self.b, self.b.lanes, self._first_column(run)
+    def _copy_row(self, run: Run, source: Expr, position: Expr, row: Row, columns: Expr) -> None:
+        b, first = self.b, self._first_column(run)
         channel, place, inside = self._input_row(run, source, position)
         read = self._pixel_reader(run, channel, b.let(place + first))
         low = b.let(least(columns, most(0, 0 - first)))
         high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
         with b.loop(low, high) as column:
-            (row + column * lanes).store(read(column))
+            row(column).store(read(column))
         with b.loop(columns - (high - low)) as blank:
-            (row + choose(blank < low, blank, blank + high - low) * lanes).store(self._padding())
+            row(choose(blank < low, blank, blank + high - low)).store(self._padding())
 
     def _transpose_rows(
-        self, run: Run, source: Expr, position: Expr, row: Pointer, columns: Expr
+        self, run: Run, source: Expr, position: Expr, row: Row, columns: Expr
     ) -> None:
         b, layout, lanes, first = self.b, self.layout, self.b.lanes, self._first_column(run)
         plane, width = b.let(prod(self.sizes)), self.sizes[-1]
@@ -172,4 +177,4 @@ class BoundInput:
                     with b.when(inside):
                         vector.set(select(b, mask, self._prologue((data + column).load(mask)), 0.0))
             for i, value in enumerate(transpose(b, [vector.get() for vector in vectors])):
-                (row + (column + i) * lanes).store(value)
+                row(column + i).store(value)

@@ -28,7 +28,7 @@ from collage.kernels.codegen.conv.runs import Run
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Rows
-from collage.kernels.codegen.gemm.rounding import reader, round_row, row_gauge, stage
+from collage.kernels.codegen.gemm.rounding import gauge_row, reader, round_row, row_gauge
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
@@ -103,13 +103,13 @@ class _BoundLines(BoundInput):
         self.lines = b.let(divide_up(self.height, self.down) + max(self.taps) // self.step)
 
         self.columns = b.let(self.pitch * last.step)
-        self.floats_stride = padded_stride(((widest + spare) * last.step + b.lanes) * b.lanes)
-        self.floats = b.allocate("float32", self.depth // b.lanes * self.floats_stride)
         pixels = b.let(len(self.phases) * self.lines * self.columns)
-        self.staged = b.allocate("float32", pixels * self.depth)
-        self.words = self.depth // micro.per_word  # from one pixel to the next
-        if self.depth % _run(layout, micro) == 0:
-            self.words = padded_stride(self.words)
+        self.has_whole_runs = self.depth % _run(layout, micro) == 0
+        self.floats, self.words = (  # from one pixel to the next
+            padded_stride(own) if self.has_whole_runs else own
+            for own in (self.depth, self.depth // micro.per_word)
+        )
+        self.staged = b.allocate("float32", (pixels + b.lanes) * self.floats)
         # The last tile's spare rows read on past the end.
         self.part_stride = b.let((pixels + micro.unit.row_step * last.step) * self.words + LINE)
         self.codes = b.allocate(micro.rows, micro.unit.parts * self.part_stride)
@@ -139,17 +139,14 @@ class _BoundLines(BoundInput):
         lines = b.let(lines + max(self.taps) // self.step)
         with b.loop(len(self.phases)) as phase, b.loop(lines) as line:
             run = replace(self._below(first, line), skipped=self._pick(self.phases, phase))
+            floats = self.staged.at((phase * self.lines + line) * self.columns * self.floats)
             with b.loop(self.depth // b.lanes) as vector:
-                row = self.floats.at(vector * self.floats_stride)
-                self.fill(run, vector * b.lanes, 0, row, self.columns)
-            target = self.staged.at((phase * self.lines + line) * self.columns * self.depth)
-            with b.loop(self.columns) as column:
-
-                def read(depth: Expr, mask: Expr) -> Expr:
-                    vector = divide(depth, b.lanes) * self.floats_stride
-                    return (self.floats + vector + column * b.lanes).load(mask)
-
-                stage(b, read, self.depth, gauge, target + column * self.depth)
+                source = b.let(vector * b.lanes)
+                self.fill(run, source, 0, floats + source, self.columns, self.floats)
+            if gauge:
+                with b.loop(self.columns) as column:
+                    pixel = floats + column * self.floats
+                    gauge_row(b, gauge, reader(pixel), self.depth, pixel)
         factor = None
         if gauge:
             factor = b.let(splat(b, 1.0) / (step := gauge.step_of_all()))
@@ -189,12 +186,12 @@ class _BoundLines(BoundInput):
         """So many of each phase. Pixels without a gap between them are one long row."""
         b, micro = self.b, self.micro_kernel
         count, depth = (pixels, self.depth)
-        if self.depth % _run(self.layout, micro):
+        if not self.has_whole_runs:
             count, depth = 1, b.let(pixels * self.depth)
         with b.loop(len(self.phases)) as phase, b.loop(count) as i:
             pixel = b.let(phase * self.lines * self.columns + i)
             read, target = (
-                reader(self.staged.at(pixel * self.depth)),
+                reader(self.staged.at(pixel * self.floats)),
                 self.codes.at(pixel * self.words),
             )
             round_row(b, micro, read, depth, factor, target, self.part_stride)

@@ -45,7 +45,7 @@ class _BoundTiles(BoundInput):
         with b.loop(ceil_div(layout.sources, lanes)) as vector:
             with b.loop(layout.outer_positions) as position:
                 row = (self.stage + position * layout.stage_row).hoisted()
-                self.fill(run, vector * lanes, position, row, columns)
+                self.fill(run, vector * lanes, position, row, columns, lanes)
             along_outer_axes(b, layout, self.stage, columns, forward=True)
             with (
                 b.loop(layout.outer_positions) as position,

@@ -110,21 +110,13 @@ def _scale_rows(
     with b.loop(divide_up(rows.count, most)) as group:
         first, count = b.let(group * most), b.let(least(most, rows.count - group * most))
         with b.loop(count) as i:
-            if staged:
-                stage(b, read(first + i), depth, gauge, staged.at(i * depth))
-            else:
-                _gauge_row(b, gauge, read(first + i), depth)
+            gauge_row(b, gauge, read(first + i), depth, staged and staged.at(i * depth))
             gauge.end_row(i)
         (steps + first).store(own := gauge.steps_of_rows(), b.mask(0, count))
         factors.store(splat(b, 1.0) / own)
         with b.loop(count) as i:
             again = reader(staged.at(i * depth)) if staged else read(first + i)
             round_(first + i, again, b.let(splat(b, factors[i])))
-
-
-def _gauge_row(b: Builder, gauge: Gauge, read: Read, depth: Expr) -> None:
-    for _, vectors in _groups(b, read, depth, RUN):
-        gauge.add(vectors)
 
 
 def rounded_panels(
@@ -217,24 +209,26 @@ def round_row(
                 (target + place + part * part_stride).store(codes)
 
 
-def stage(b: Builder, read: Read, depth: int, gauge: Gauge | None, target: Pointer) -> None:
-    """Copies a row of whole vectors, conditioned if the kernel has that tensor, and gauges it."""
-    size, distance = rotation(depth, b.lanes)
-    for first, vectors in _groups(b, read, depth, size * distance):
-        places = [first + i * b.lanes for i in range(len(vectors))]
-        if b.has("conditioning"):
-            table = b.tensor("conditioning")
+def gauge_row(b: Builder, gauge: Gauge, read: Read, depth: Expr, target: Pointer | None) -> None:
+    """If the kernel has the tensor `conditioning`, it is conditioned into `target` first."""
+    if target and b.has("conditioning"):
+        table, (size, distance) = b.tensor("conditioning"), rotation(depth, b.lanes)
+        for first, vectors in _groups(b, read, depth, size * distance):
+            places = [first + i * b.lanes for i in range(len(vectors))]
             centred = [
                 fma(b, vector, (table + 2 * place).load(), (table + 2 * place + b.lanes).load())
                 for vector, place in zip(vectors, places, strict=True)
             ]
-            vectors = hadamard(b, centred, distance)
-        for vector, place in zip(vectors, places, strict=True):
-            (target + place).store(vector)
-        if gauge and not gauge.needs_runs:
-            gauge.add(vectors)
-    if gauge and gauge.needs_runs:
-        _gauge_row(b, gauge, reader(target), depth)
+            rotated = hadamard(b, centred, distance)
+            for vector, place in zip(rotated, places, strict=True):
+                (target + place).store(vector)
+            if not gauge.needs_runs:
+                gauge.add(rotated)
+        if not gauge.needs_runs:
+            return
+        read = reader(target)
+    for _, vectors in _groups(b, read, depth, RUN):
+        gauge.add(vectors)
 
 
 def row_gauge(b: Builder, micro: MicroKernel) -> Gauge:

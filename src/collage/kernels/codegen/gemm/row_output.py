@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from operator import add
 from typing import Protocol
 
@@ -66,18 +67,25 @@ class BoundRowOutput:
             column = b.let(panel * width + vector * b.lanes)
             mask = b.mask(0, self.sink.columns - column) if self.sink.columns % width else None
             here = self._place(origin, column)
-            targets.append((self.destination.at(here), self.epilogue.rows(here), mask))
+            targets.append(([self.destination.at(here), *self.epilogue.rows(here)], mask))
+        axis = 1 if self.sink.epilogue.blocked else -1
+        to_next_panel = [b.let(width * own[axis]) for own in self.strides]
+        are_far = [
+            not self.sink.destination.order,
+            *(a.is_large for a in self.sink.epilogue.operands),
+        ]
 
         def write(row: Expr, values: Sequence[Expr]) -> None:
-            tensors = len(self.strides)
-            offset, *others = (self.offsets[row * tensors + i] for i in range(tensors))
-            with b.when(offset >= 0) if self.source.has_gaps else nullcontext():
-                finished = [
-                    self.epilogue.apply(value, list(map(add, operands, others)), 0, mask)
-                    for value, (_, operands, mask) in zip(values, targets, strict=True)
-                ]
-                for value, (output, _, mask) in zip(finished, targets, strict=True):
-                    self.destination.store(output + offset, value, mask)
+            offsets = [self.offsets[row * len(self.strides) + i] for i in range(len(self.strides))]
+            with b.when(offsets[0] >= 0) if self.source.has_gaps else nullcontext():
+                stores = []
+                for value, (starts, mask) in zip(values, targets, strict=True):
+                    output, *operands = places = list(map(add, starts, offsets))
+                    for place in compress(map(add, places, to_next_panel), are_far):
+                        place.prefetch(cache_level=2)
+                    stores.append((output, self.epilogue.apply(value, operands, 0, mask), mask))
+                for store in stores:
+                    self.destination.store(*store)
 
         return write
 
