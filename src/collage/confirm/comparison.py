@@ -1,6 +1,6 @@
 """The result of a race between a bundle and the single engines, as a plan stores it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from collage.cost.timing import Ratio
@@ -45,6 +45,27 @@ class Comparison:
     def from_json(fields: dict[str, Any]) -> "Comparison":
         comparison: Comparison = decoded(Comparison, fields, "race")
         return comparison
+
+    def pace(self, engine: str) -> float:
+        """An engine's speed over the host's, which is the first."""
+        host, (own,) = self.engines[0], (entry for entry in self.engines if entry.name == engine)
+        assert host.seconds and own.seconds
+        return host.seconds / own.seconds
+
+    def with_engines_of(self, earlier: "Comparison") -> "Comparison":
+        """For a race against the host alone. The others keep their pace beside the host."""
+        host, own = self.engines[0], self.speedup
+
+        def carried(entry: Entry) -> Entry:
+            if entry.seconds is None or host.seconds is None:
+                return entry
+            pace = earlier.pace(entry.name)
+            speedup = Ratio(own.value / pace, own.low / pace, own.high / pace)
+            return replace(entry, seconds=host.seconds / pace, speedup=speedup)
+
+        engines = [host, *map(carried, earlier.engines[1:])]
+        speedup = next(entry.speedup for entry in engines if entry.name == earlier.rival)
+        return replace(self, engines=engines, rival=earlier.rival, speedup=speedup or own)
 
     @property
     def is_busy(self) -> bool:

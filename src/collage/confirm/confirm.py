@@ -29,6 +29,7 @@ from collage.workers.crowding import CROWDED
 from collage.workers.local import JobFailed
 
 _PRICE_OF_NOISE = 1.08  # how much faster a cover must be to beat one that is within the tolerance
+_FAR_AHEAD = 1.2  # times as fast as an engine was in an earlier race
 _WORTH_REPAIRING = 1.05  # times the saving of the best cover that passed
 _PROBES = range(8, 32)  # for one repair: as many whatever the budget, and at most
 
@@ -84,7 +85,8 @@ def confirm(
     """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right.
 
     A clear win on a quiet machine is remembered, and not raced again. A cover with rungs has
-    been scored already, so its `budgeted` outputs only have to be sound.
+    been scored already, so its `budgeted` outputs only have to be sound. Under another budget, one
+    that is far ahead of where the engines stood then does not race them again.
     """
     graph, runner = workload.graph, workload.runner
     contexts = [runner.context(name) for name in runner.backends]
@@ -103,7 +105,9 @@ def confirm(
             },
         )
     contest = _Contest(workload, proposer, tolerance, budgeted)
-    verdict = contest.run(covers, obey=obey)
+    engines_key = digest(subject_of(workload), contexts, tolerance)
+    earlier = runner.cache.get("engines", engines_key) if budgeted and not obey else None
+    verdict = contest.run(covers, obey=obey, earlier=earlier and Comparison.from_json(earlier))
     comparison = verdict.comparison
     is_disturbed = comparison.crowding > CROWDED or runner.timer.was_crowded or contest.was_starved
     if verdict.placed and verdict.is_settled and comparison.speedup.low > 1 and not is_disturbed:
@@ -113,7 +117,9 @@ def confirm(
             "notes": verdict.notes,
             "faults": [(_stored(c), why.reason, why.kind) for c, why in verdict.faults.items()],
         }
-        runner.cache.put("race", key, f"{len(graph.nodes)} nodes", record)
+        runner.cache.put("race", key, subject := f"{len(graph.nodes)} nodes", record)
+        if budgeted and not earlier:
+            runner.cache.put("engines", engines_key, subject, record["comparison"])
     return verdict
 
 
@@ -148,14 +154,18 @@ class _Contest:
     def was_starved(self) -> bool:
         return self._judge.was_starved
 
-    def run(self, covers: Sequence[Placed], *, obey: bool) -> Verdict:
+    def run(self, covers: Sequence[Placed], *, obey: bool, earlier: Comparison | None) -> Verdict:
         judge, runner = self._judge, self._runner
-        judge.enter_engines(self._graph.folder)
+        if not earlier:
+            judge.enter_engines(self._graph.folder)
         for cover in covers:
             if len(self._standing) < 2 or runner.seconds_left > 3 * LEG_SECONDS:
                 self._enter(cover)
         self._repair()
         times = self._first_leg(decides=not obey and bool(self._standing))
+        if earlier and not self._is_far_ahead(times, earlier):
+            judge.enter_engines(self._graph.folder)
+            times, earlier = self._first_leg(decides=True), None
         if not obey and self._enter_faster_engine(times):
             times = self._first_leg(decides=True)
         is_settled = True
@@ -165,6 +175,9 @@ class _Contest:
         best = leader(times, {n: h for n, h in handicaps.items() if obey or wins(times, n)})
         placed, comparison = self._plans.get(best, []), self._racing.comparison(times, best)
         notes = self._notes(times, is_mix=bool(placed))
+        if earlier and earlier.engines[1:]:
+            comparison = comparison.with_engines_of(earlier)
+            notes.append("The other engines' figures are from the cache of an earlier run.")
         return Verdict(placed, self._built[best], comparison, notes, self._faults, is_settled)
 
     @property
@@ -219,6 +232,10 @@ class _Contest:
         wanted = LEG_SECONDS / 2 if decides else 1.0  # That settles a clear win.
         seconds = min(wanted, self._runner.seconds_left / 3)
         return self._racing.run(seconds, decides=decides)
+
+    def _is_far_ahead(self, times: Times, earlier: Comparison) -> bool:
+        bar = _FAR_AHEAD * earlier.pace(earlier.rival)
+        return any(times.speedup(name, over=HOST).low > bar for name in self._standing)
 
     def _enter_faster_engine(self, times: Times) -> bool:
         """Whatever its price was, an engine that is seen to beat every plan gets one."""

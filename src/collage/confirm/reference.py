@@ -63,8 +63,9 @@ class Reference:
     def poor_samples(self) -> list[str]:
         """A note on the first output that is so near zero that it can show little."""
         count = len(self._cases.samples)
-        peaks, noise = self._peaks[:count], self.noise[:count]
-        is_widened = (peaks < _FAINT) & (NOISE_FACTOR * noise > self.usual_limit)
+        if not np.any((peaks := self._peaks[:count]) < _FAINT):
+            return []
+        is_widened = (peaks < _FAINT) & (NOISE_FACTOR * self.noise[:count] > self.usual_limit)
         return [
             f"Sample {sample + 1} is a poor one: the output {self._host.outputs[output]!r} is "
             f"nearly zero on it (at most {peaks[sample, output]:.0e}), so it checks little. "

@@ -40,9 +40,12 @@ Finding = tuple[float, str] | str  # the worst error and where it was, or why th
 
 def subject_of(workload: Workload, others: Sequence[Feeds] = ()) -> tuple[object, ...]:
     """Names the model with its weights, and the samples with their values."""
-    contents = pickle.dumps([sorted(feeds.items()) for feeds in (*workload.samples, *others)])
     graph, terms = workload.graph, (workload.is_frozen, workload.is_pinned)
-    return graph.sha256, graph.fingerprint, hashlib.sha256(contents).hexdigest(), terms
+    return graph.sha256, graph.fingerprint, hash_of([*workload.samples, *others]), terms
+
+
+def hash_of(samples: Sequence[Feeds]) -> str:
+    return hashlib.sha256(pickle.dumps([sorted(feeds.items()) for feeds in samples])).hexdigest()
 
 
 class RegionCheck:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from collage.confirm.regions import hash_of
 from collage.cost.runner import Runner
 from collage.errors import InputError
+from collage.files import digest
 from collage.graph.graph import Graph
-from collage.plan.accuracy import Score
+from collage.plan.accuracy import Channels, Score
 from collage.plan.plan import Plan
+from collage.plan.target import HOST
 from collage.precision.budget import Wanted, budget_for
 from collage.precision.calibration import calibrate, lowerable
 from collage.precision.lowering import Lowering, Terms
@@ -24,9 +28,22 @@ def calibrated(
 ) -> tuple[Graph, Terms]:
     budget = budget_for(wanted, graph)
     sets, nodes = split(samples, graph, runner.target, budget), lowerable(graph, budget.covered)
-    runner.progress(f"Calibrating on {len(sets.calibration)} samples")
+    terms, subject = (
+        Terms(budget, sets, nodes),
+        (graph.sha256, graph.fingerprint, hash_of(sets.calibration)),
+    )
+    key = digest(subject, sorted(nodes), runner.context(HOST), budget.pickled_distance)
+    work_out = partial(_calibration, graph, terms, runner)
+    known = runner.cache.remember("calibration", key, f"{len(graph.nodes)} nodes", work_out)
+    found = {name: Channels.from_text(text) for name, text in known.items()}
+    return replace(graph, calibration=found), terms
+
+
+def _calibration(graph: Graph, terms: Terms, runner: Runner) -> dict[str, str]:
+    budget, samples = terms.budget, terms.split.calibration
+    runner.progress(f"Calibrating on {len(samples)} samples")
     try:
-        arguments = graph, nodes, sets.calibration, budget, runner.target.threads
+        arguments = graph, terms.lowerable, samples, budget, runner.target.threads
         found = runner.workers.call(calibrate, *arguments)
     except HostFailed as failure:
         message = f"The model fails on a sample: pass --inputs that it can run. {failure}"
@@ -37,7 +54,7 @@ def calibrated(
         raise InputError(
             f"The distance fails ({failure}): it must take two lists of outputs, and give a number."
         ) from None
-    return replace(graph, calibration=found), Terms(budget, sets, nodes)
+    return {name: channels.to_text() for name, channels in found.items()}
 
 
 def with_accuracy(plan: Plan, placement: Placement, lowering: Lowering, graph: Graph) -> Plan:

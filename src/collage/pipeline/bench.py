@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from collage.backends.registry import with_backends
@@ -21,7 +22,7 @@ from collage.plan.accuracy import Score
 from collage.plan.plan import read_plan
 from collage.plan.target import Target
 from collage.precision.budget import Budget
-from collage.precision.scoring import scores_of
+from collage.precision.scoring import scores_of, write_expected
 from collage.runtime.manifest import Manifest, read_manifest
 from collage.runtime.ort import Feeds
 from collage.workers.local import JobFailed
@@ -67,12 +68,11 @@ def bench(
         if times is None or BUNDLE not in times.rounds:
             problem = judge.problems[BUNDLE].reason
             raise CollageError(f"The bundle cannot be raced on these samples: {problem}.")
-        scores: Sequence[Score] | str = budget.rules
+        scores: Sequence[Score] = budget.rules
         if budget.rules and budget.rules[0].output and not is_made_up:
-            scores = runner.workers.call(
-                scores_of, contender, host, samples, budget, target.threads
-            )
-        assert not isinstance(scores, str)  # The host has run these samples.
+            path, threads = Path(folder, "expected.pickle"), target.threads
+            runner.workers.write(partial(write_expected, host, samples, path, threads))
+            scores = runner.workers.call(scores_of, contender, path, samples, budget, threads)
         return replace(racing.comparison(times, BUNDLE), scores=tuple(scores))
 
 

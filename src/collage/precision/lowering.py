@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from collage.confirm.confirm import build_contender, identity_of
-from collage.confirm.race import Contender
 from collage.confirm.regions import subject_of
 from collage.confirm.untuned import Workload
 from collage.errors import InputError
@@ -23,7 +23,7 @@ from collage.precision.budget import Budget, damage, limit_for, metric_of
 from collage.precision.damage import damages
 from collage.precision.frontier import Point, cheapest_within, outline
 from collage.precision.samples import Split
-from collage.precision.scoring import scores_of
+from collage.precision.scoring import scores_of, write_expected
 from collage.search.search import Placement, Search
 from collage.workers.local import JobFailed
 
@@ -112,8 +112,16 @@ class _Scorer:
         self._subject = subject_of(workload, samples), contexts, terms.budget.rules
 
     @cached_property
-    def _host(self) -> Contender:
-        return build_contender("reference", self._graph, [], self._runner)
+    def _expected(self) -> Path:
+        """The file of the host's outputs."""
+        runner, path = self._runner, self._graph.folder / "expected.pickle"
+        host = build_contender("reference", self._graph, [], runner)
+        job = partial(write_expected, host, self._terms.split.held_out, path, runner.target.threads)
+        if failure := runner.workers.write(job):
+            raise InputError(
+                f"The model fails on a sample: pass --inputs that it can run. {failure}"
+            )
+        return path
 
     def scores(self, cover: Sequence[Candidate]) -> list[Score]:
         """On the held-out samples, the tightest rule first. None if it cannot be built or run."""
@@ -133,15 +141,16 @@ class _Scorer:
         runner.progress(f"Scoring {count} lowered regions on {len(samples)} held-out samples")
         try:
             contender = build_contender(name, self._graph, cover, runner)
-            arguments = contender, self._host, samples, self._terms.budget, runner.target.threads
-            scores = runner.workers.call(scores_of, *arguments)
+            arguments = (
+                contender,
+                self._expected,
+                samples,
+                self._terms.budget,
+                runner.target.threads,
+            )
+            return runner.workers.call(scores_of, *arguments)
         except JobFailed as failure:
             runner.progress(f"That plan fails: {failure}")
             return []
         finally:
             runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
-        if isinstance(scores, str):
-            raise InputError(
-                f"The model fails on a sample: pass --inputs that it can run. {scores}"
-            )
-        return scores

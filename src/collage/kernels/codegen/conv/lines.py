@@ -82,21 +82,18 @@ class _BoundLines(BoundInput):
         super().__init__(source, b, gemm)
         layout, micro, last = source.layout, gemm.micro_kernel, source.layout.last
         self.depth, self.most_rows = pixel_depth(layout, micro), layout.units
-        is_shared = shares_lines(layout, micro)
-        self.step = layout.outer[0].step if is_shared else 1
-        taps = layout.outer[0].offsets if is_shared else [0]
-        self.taps = [tap - taps[0] for tap in taps]
+        self.step, self.taps = 1, [0]  # down the lines, as far as these are shared
+        if shares_lines(layout, micro):
+            (axis,) = layout.outer
+            self.step, self.taps = axis.step, [tap - axis.offsets[0] for tap in axis.offsets]
         self.phases = sorted({tap % self.step for tap in self.taps})
 
-        *self.planes, self.height, self.width = [
-            *self.grid[:-1],
-            *[1] * (not layout.outer),
-            self.grid[-1],
-        ]
+        grid = self.grid if layout.outer else [self.grid[0], 1, self.grid[1]]
+        self.planes, (self.height, self.width) = grid[:-2], grid[-2:]
         spare = spare_rows(layout, micro)
         widest = max(layout.units // (FEWEST_LINES if layout.outer else 1), 1)
-        self.across = b.let(divide_up(self.width, widest))
-        self.pitch = b.let(divide_up(self.width, self.across) + spare)  # in rows
+        self.across = b.let(divide_up(self.width, widest))  # blocks
+        self.pitch = b.let(divide_up(self.width, self.across) + spare)  # rows, from line to line
         down = b.let(divide_up(self.height, divide(layout.units + spare, self.pitch)))
         even = least(self.height, divide_up(down, b.threads) * b.threads)
         self.down = b.let(choose(down > 1, even, 1))
@@ -185,24 +182,20 @@ class _BoundLines(BoundInput):
     def _round(self, pixels: Expr, factor: Expr) -> None:
         """So many of each phase. Pixels without a gap between them are one long row."""
         b, micro = self.b, self.micro_kernel
-        count, depth = (pixels, self.depth)
+        count, depth = pixels, self.depth
         if not self.has_whole_runs:
             count, depth = 1, b.let(pixels * self.depth)
         with b.loop(len(self.phases)) as phase, b.loop(count) as i:
             pixel = b.let(phase * self.lines * self.columns + i)
-            read, target = (
-                reader(self.staged.at(pixel * self.floats)),
-                self.codes.at(pixel * self.words),
-            )
+            read = reader(self.staged.at(pixel * self.floats))
+            target = self.codes.at(pixel * self.words)
             round_row(b, micro, read, depth, factor, target, self.part_stride)
 
     def _find_runs(self) -> None:
         b, micro, offsets = self.b, self.micro_kernel, self.layout.last.offsets
         phases = [self.phases.index(tap % self.step) for tap in self.taps]
-        lines, sizes = (
-            [tap // self.step for tap in self.taps],
-            [0, len(self.taps), self.depth // micro.per_word],
-        )
+        lines = [tap // self.step for tap in self.taps]
+        sizes = [0, len(self.taps), self.depth // micro.per_word]
         with b.loop(micro.words(self.layout.depth) // micro.unit.depth_step) as run:
             across, down, word = b.split(run * micro.unit.depth_step, sizes)
             line = self._pick(phases, down) * self.lines + self._pick(lines, down)

@@ -14,15 +14,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from collage.kernels.codegen.builder import Builder, Expr, index, least, most, word_parts
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Transform, Write
 from collage.kernels.codegen.gemm.pipeline import pipelined
-from collage.kernels.codegen.gemm.row_output import BoundRowOutput, RowOutput
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.gemm.units import Tile
@@ -58,13 +57,27 @@ class BoundSink(Protocol):
         """At the task's end, decline the call if its results cannot be trusted."""
 
 
+@runtime_checkable
+class BoundRowSink(Protocol):
+    """It takes one row at a time, so that a matrix unit's sums go straight to their place."""
+
+    shape: Sequence[Expr]
+
+    def locate(self, share: Share) -> None:
+        """Work out where the rows of a new block go."""
+
+    def writer(self, panel: Expr) -> Write: ...
+
+    def check(self) -> None: ...
+
+
 class Source(Protocol):
     def bind(self, b: Builder, gemm: Gemm) -> BoundSource:
         """Reads and checks the shape of the tensor `input`."""
 
 
 class Sink(Protocol):
-    def bind(self, b: Builder, gemm: Gemm, source: Any) -> BoundSink:
+    def bind(self, b: Builder, gemm: Gemm, source: Any) -> BoundSink | BoundRowSink:
         """For the tensor `output`."""
 
 
@@ -87,15 +100,11 @@ class Gemm:
     weights: Weights
     micro_kernel: MicroKernel
     tile: Tile
-    sink: Sink | RowOutput
+    sink: Sink
 
     def emit(self, b: Builder) -> None:
-        source: Any = self.source.bind(b, self)
-        sink = (
-            BoundRowOutput(self.sink, b, self.tile, source)
-            if isinstance(self.sink, RowOutput)
-            else self.sink.bind(b, self, source)
-        )
+        source = self.source.bind(b, self)
+        sink = self.sink.bind(b, self, source)
         tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
         b.launch(tasks.count, output=sink.shape)
 
@@ -104,9 +113,9 @@ class Gemm:
             source.pack(share)
         for rows in source.rows(share):
             rounded = macro_kernel.rounded(rows, is_new)
-            if isinstance(sink, BoundRowOutput):
+            if isinstance(sink, BoundRowSink):
                 self._pipeline(b, share, rounded, sink, is_new)
-                return
+                continue
             with b.loop(*share.chunks) as chunk:
                 sums = sink.sums(share, rows, chunk)
                 for panels in self._panels(b, share.batch, chunk):
@@ -115,7 +124,7 @@ class Gemm:
         sink.check()
 
     def _pipeline(
-        self, b: Builder, share: Share, rows: Rows, sink: BoundRowOutput, is_new: Expr
+        self, b: Builder, share: Share, rows: Rows, sink: BoundRowSink, is_new: Expr
     ) -> None:
         """All the task's panels at once. A chunk is one panel here."""
         unit, (first, end) = self.micro_kernel.unit, share.chunks

@@ -67,9 +67,14 @@ def pipelined(
             start = panels.start.at(panel * panel_words)
             fetched.set(choose(first > 0, fetched.get(), choose(height > 0, 0, fetches)))
             work = TileProduct(
-                *(Tile(_HEIGHT, panels.vectors), rows.plane(0).at(first * rows.stride)),
-                *((rows.stride, rows.run_stride, 1), start, iterations, SIDE),
-                *(buffers, width, None, lambda iteration: None),
+                tile=Tile(_HEIGHT, panels.vectors),
+                left=rows.plane(0).at(first * rows.stride),
+                strides=(rows.stride, rows.run_stride, 1),
+                panel=start,
+                iterations=iterations,
+                steps=SIDE,
+                sums=buffers,
+                sums_stride=width,
                 run_starts=rows.run_starts,
                 part_stride=rows.part_stride,
             )

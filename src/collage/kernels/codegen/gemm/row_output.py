@@ -10,6 +10,7 @@ from typing import Protocol
 from collage.kernels.codegen.builder import Builder, Expr, blocked_strides, dot
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Write
 from collage.kernels.codegen.gemm.tasks import Share
 from collage.kernels.codegen.gemm.units import Tile
@@ -30,16 +31,17 @@ class RowOutput:
     epilogue: Epilogue
     destination: Destination = field(default_factory=Destination)
 
+    def bind(self, b: Builder, gemm: Gemm, source: RowSource) -> "_BoundRowOutput":
+        return _BoundRowOutput(self, b, gemm.tile, source)
 
-class BoundRowOutput:
+
+class _BoundRowOutput:
     def __init__(self, sink: RowOutput, b: Builder, tile: Tile, source: RowSource) -> None:
         self.sink, self.b, self.tile, self.source = sink, b, tile, source
         shape = self._place(source.grid, sink.columns)
-        self.epilogue, self.destination = (
-            sink.epilogue.bind(b, shape),
-            sink.destination.bind(b, shape),
-        )
-        self.shape = self.destination.shape
+        self.epilogue = sink.epilogue.bind(b, shape)
+        self.destination = sink.destination.bind(b, shape)
+        self.shape: Sequence[Expr] = self.destination.shape
         if sink.epilogue.blocked:
             strides = blocked_strides(b, self.destination.strides)
             self.destination = replace(self.destination, strides=strides)
@@ -88,6 +90,9 @@ class BoundRowOutput:
                     self.destination.store(*store)
 
         return write
+
+    def check(self) -> None:
+        pass
 
     def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
         return [row[0], column, *row[1:]] if self.sink.epilogue.blocked else [*row, column]

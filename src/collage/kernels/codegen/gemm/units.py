@@ -59,8 +59,8 @@ class TileProduct:
     steps: int
     sums: Pointer
     sums_stride: Expr
-    is_first: Expr  # Unless this holds or is None, the product is added to the sums.
-    prefetch: Callable[[Expr], None]  # in each iteration
+    is_first: Expr = None  # Unless this holds or is None, the product is added to the sums.
+    prefetch: Callable[[Expr], None] = lambda iteration: None  # in each iteration
     streams: int = 1  # parts of the depth that are read side by side
     scales: Scales | None = None
     run_starts: Pointer | None = None  # of each iteration, in place of its stride
@@ -69,7 +69,8 @@ class TileProduct:
     def run(self, iteration: Expr) -> Pointer:
         """The first row's words in an iteration."""
         starts = self.run_starts
-        return self.left + (starts[iteration] if starts else iteration * self.strides[1])
+        offset: int = starts[iteration] if starts else iteration * self.strides[1]
+        return self.left + offset
 
     @property
     def cells(self) -> list[Cell]:
