@@ -4,7 +4,9 @@ import pytest
 import collage
 from collage.confirm.race import TWIN, Times
 from collage.confirm.racing import Racing
+from collage.cost import Seconds
 from tests.nets import Net, noise
+from tests.precision.test_lowering import MODEL, OPTIONS
 
 
 @pytest.mark.parametrize("backend", ["tvm", "openvino"])
@@ -60,6 +62,26 @@ def test_an_engine_that_wins_the_race_is_shipped_whatever_its_price_was(monkeypa
     result = optimized("openvino", 1000, tmp_path)
     assert set(result.shares) == {"openvino"}
     assert "No mix was faster than openvino: the bundle is openvino alone." in result.notes
+
+
+@pytest.mark.parametrize(("seconds", "is_raced"), [(0.25, False), (0.45, True)])
+def test_under_another_budget_only_a_close_engine_races_again(
+    seconds, is_raced, monkeypatch, tmp_path
+):
+    def lowered(limit, paces):
+        raced_at(paces, monkeypatch)
+        options = OPTIONS | {"estimator": KernelsFirst(), "backends": "tvm,openvino"}
+        return collage.optimize(MODEL, accuracy={"error": limit}, cache=tmp_path, **options)
+
+    class KernelsFirst:
+        def estimate(self, candidates):
+            return {c: Seconds(9 if c.backend != "tvm" else 1 if c.rung else 2) for c in candidates}
+
+    assert lowered(0.05, {"openvino": 0.5, "plan 1": 0.2}).comparison.speedup.value == 2.5
+    result = lowered(1e-3, {"openvino": 0.8, "plan 1": seconds})
+    assert result.comparison.rival == "openvino"
+    assert result.comparison.speedup.value == pytest.approx((0.8 if is_raced else 0.5) / seconds)
+    assert any("engines' figures are from the cache" in n for n in result.notes) != is_raced
 
 
 def test_a_mix_that_lost_is_given_with_its_time(monkeypatch, tmp_path):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from collage.confirm.accuracy import error
 from collage.kernels.codegen.gemm import table
+from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
 from collage.kernels.library import c_compiler
 from collage.plan.machine import ISAS, this_isa
 from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
@@ -170,16 +171,117 @@ def test_a_rung(split, rung, label):
         assert_rounds(run(feeds), on_host(model, feeds)[0], rung)
 
 
+def lines(split, model, feeds, rung, units=None):
+    knobs = {"rung": rung} if rung else {"late": 0, **TILE}
+    knobs |= {"algorithm": "lines", "tile": ",".join(["1/1"] * (feeds["x"].ndim - 2))}
+    return split(model, feeds, "conv", **knobs, **({"units": units} if units else {}))
+
+
+def assert_near(actual, expected, rung):
+    if rung:
+        assert_rounds(actual, expected, rung)
+    else:
+        assert error(actual, expected) < TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("rung", "case"), list(zip(["int8", "two_bytes", "bfloat16", ""], LINES, strict=True))
 )
 def test_lines_are_rounded_once(split, rung, case):
     model, samples = convolution(*case)
-    knobs = {"rung": rung} if rung else {"late": 0, "units": 37, **TILE}
-    knobs |= {"algorithm": "lines", "tile": ",".join(["1/1"] * (len(case[1]) - 2))}
-    with split(model, samples[0], "conv", **knobs) as run:
+    with lines(split, model, samples[0], rung) as run:
         for feeds in samples:
-            if rung:
-                assert_rounds(run(feeds), on_host(model, feeds)[0], rung)
-            else:
-                assert_agrees(run, [(feeds, on_host(model, feeds)[0])], TOLERANCE)
+            assert_near(run(feeds), on_host(model, feeds)[0], rung)
+
+
+@pytest.mark.parametrize(
+    ("rung", "weights", "attributes", "units"),
+    [
+        ("int8", (48, 64, 3, 3), {"pads": [1, 0, 2, 1]}, 40),
+        ("int12", (20, 128, 2, 3), {"strides": [3, 2], "dilations": [2, 1]}, 200),
+        ("", (32, 32, 3, 3), {"dilations": [2, 3], "pads": [2, 3, 2, 3]}, 2),
+        ("bfloat16", (32, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}, 90),
+        ("two_bytes", (16, 32, 3, 5), {"auto_pad": "SAME_LOWER", "strides": [2, 2]}, 64),
+        ("int8", (32, 16, 2, 2, 3), {"pads": [1, 0, 1] * 2}, 50),
+    ],
+)
+def test_blocks_of_lines_at_any_size(split, rung, weights, attributes, units):
+    """Each block is a rectangle, whose rows have gaps, and whose taps may share lines."""
+    net, axes, random = Net(), len(weights) - 2, np.random.default_rng(0)
+    x = net.input("x", noise(1, weights[1], *[9] * axes), [None, weights[1], *[None] * axes])
+    y = net.Conv(x, noise(*weights), noise(weights[0]), **attributes)
+    model = net.model(net.Relu(y))
+    with lines(split, model, net.feeds, rung, units) as run:
+        for batch, most in [(1, 5), (3, 12), (1, 70 if axes == 2 else 9), (2, 20)]:
+            feeds = {"x": noise(batch, weights[1], *random.integers(4, most + 1, axes)) + 0.5}
+            assert_near(run(feeds), on_host(model, feeds)[0], rung)
+
+
+@pytest.mark.parametrize(
+    ("rung", "taps", "strides"), [("int12", 3, [1, 1]), ("int8", 1, [2, 3]), ("", 1, [1, 1])]
+)
+def test_pixels_meet_their_residual_and_their_images_gate(split, rung, taps, strides):
+    def images(batch, height, width):
+        outputs = -(-height // strides[0]), -(-width // strides[1])
+        x, residual = noise(batch, 64, height, width), noise(batch, 80, *outputs) * 9
+        return {"x": x, "residual": residual, "gate": noise(batch, 80, 1, 1)}
+
+    net, pads = Net(), [taps // 2] * 4
+    x, residual, gate = (
+        net.input(name, array, [None, array.shape[1], *[None if name != "gate" else 1] * 2])
+        for name, array in images(2, 13, 11).items()
+    )
+    y = net.Conv(x, noise(80, 64, taps, taps), pads=pads, strides=strides)
+    model = net.model(net.Mul(net.Add(y, residual), gate))
+    if this_isa().name != "amx":
+        pytest.skip("the emulated target has no blocked layout")
+    knobs = {"rung": rung} if rung else {"algorithm": "packed", **TILE}
+    with split(model, net.feeds, "conv" if taps > 1 else "product", **knobs) as run:
+        for feeds in (net.feeds, images(3, 2, 3), images(1, 37, 41)):
+            assert_near(run(feeds), on_host(model, feeds)[0], rung)
+
+
+@pytest.mark.parametrize("order", [[0, 2, 1, 3], [0, 2, 3, 1]])
+def test_rows_go_to_their_heads_with_operands_of_any_shape(split, order):
+    def batch(count, rows):
+        return {"x": noise(count, rows, 64), "rows": noise(rows, 1), "shared": noise(count, 1, 48)}
+
+    net, dims = Net(), {"x": [None, None, 64], "rows": [None, 1], "shared": [None, 1, 48]}
+    x, rows, shared = (net.input(name, own, dims[name]) for name, own in batch(2, 40).items())
+    y = net.Add(net.Mul(net.MatMul(x, noise(64, 48)), rows), shared)
+    model = net.model(net.Transpose(net.Reshape(y, np.array([0, 0, 3, 16])), perm=order))
+    with split(model, net.feeds, "product", **TILE) as run:
+        cases = [(f, reference(model, f)) for f in (net.feeds, batch(1, 1), batch(5, 67))]
+        assert_agrees(run, cases, TOLERANCE)
+
+
+@pytest.mark.parametrize("rung", ["", "int12"])
+def test_attention_leaves_masked_keys_out_and_zeroes_a_row_that_has_no_other(split, rung):
+    def heads(queries, keys):
+        mask = np.where(noise(queries, keys) > 0, np.float32(0), -np.inf)
+        mask[:, 0], mask[2] = 0, -np.inf
+        q, k, v = noise(2, queries, 32) / 6, noise(2, 32, keys), noise(2, keys, 40) + 1
+        return {"q": q, "k": k, "v": v, "mask": mask}
+
+    net = Net()
+    dims = {"q": [2, None, 32], "k": [2, 32, None], "v": [2, None, 40], "mask": [None, None]}
+    q, k, v, mask = (net.input(name, own, dims[name]) for name, own in heads(40, 50).items())
+    weights = net.Softmax(net.Add(net.MatMul(q, k), mask))
+    model = net.model(net.MatMul(net.Where(net.IsNaN(weights), np.float32(0), weights), v))
+    with split(model, net.feeds, "attention", **({"rung": rung} if rung else {})) as run:
+        for feeds in (net.feeds, heads(3, 7), heads(97, 129)):
+            actual = run(feeds)
+            assert not actual[:, 2].any()
+            assert_near(actual, on_host(model, feeds)[0], rung)
+
+
+@pytest.mark.parametrize("rung", ["two_bytes", "int12", "int8"])
+def test_no_sum_of_the_deepest_rows_overflows(split, rung):
+    """Every code of a row meets its like, and the largest ones have the largest lower parts."""
+    ramp = np.linspace(0.99, 1, 8, dtype="f")[:, None]
+    rows = np.concatenate([ramp, -ramp]) * np.ones(MOST_DEPTH, "f")
+    rows[:, 0] = 1
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", rows), rows.T.copy()))
+    with split(model, net.feeds, "product", rung=rung, conditioned=0) as run:
+        assert error(run(net.feeds), np.float32(rows.astype("d") @ rows.T)) < 1e-2

@@ -142,6 +142,20 @@ def test_a_bundle_is_raced_explained_and_judged_again_by_its_budget(tmp_path, ca
         assert ("They miss" if name == "spiky" else "They keep to") in capsys.readouterr().out
 
 
+def test_another_budget_calibrates_only_for_other_samples(tmp_path):
+    def calibrates(accuracy, **options):
+        said, options = [], OPTIONS | options
+        plan = collage.partition(
+            MODEL, accuracy=accuracy, progress=said.append, cache=tmp_path, **options
+        )
+        return any(line.startswith("Calibrating") for line in said), plan.calibration["faint"]
+
+    first, again = calibrates("error=0.05"), calibrates("error=0.004")
+    other = calibrates("error=0.05", inputs=[sample(i) for i in range(50, 62)])
+    assert (first[0], again[0], other[0]) == (True, False, True)
+    assert first[1] == again[1] != other[1]
+
+
 def test_random_numbers_are_not_taken_for_damage():
     net = Net()
     y = net.MatMul(

@@ -185,7 +185,7 @@ class Variable:
 class Builder:
     def __init__(self, isa: Isa, threads: int, signature: Signature) -> None:
         self.isa, self.lanes, self.threads = isa, isa.lanes, threads
-        self.is_coarse = False  # Functions may then be off by 1e-4, as products are by far more.
+        self.is_coarse = False  # Functions may then be off by 1e-4, as a rung's products are too.
         # Sums of products take denormal numbers for zero, unless their epilogue names one.
         self.sums_products = self.needs_denormals = False
         self._signature = signature

@@ -1,7 +1,7 @@
 """Vectorised exp, log, sigmoid, tanh, erf, sin and cos, within a few units in the last place.
 
 Each reduces its argument to a short range and evaluates a polynomial, or a ratio of two, that
-is fitted here. Infinities and NaN give what the C library gives. Behind a coarse rung, some are
+is fitted here. Infinities and NaN give what the C library gives. Behind a rung, some are
 shorter, and within 1e-4.
 """
 

@@ -20,12 +20,13 @@ from collage.plan.accuracy import Channels
 
 # Of the mean spread. A channel that was silent in the samples may not stay so.
 _LEAST_SPREAD, _LEAST_NORM = 0.1, 1e-3
+_FINE = 1e3  # times float32's error
 
 
 def can_condition(graph: Graph, node: Node, micro: MicroKernel) -> bool:
     is_wanted = micro.scaling is not None and micro.scaling.wants_conditioning
     # A fine rung gains from it where a few channels are huge, which is in transformers' products.
-    is_wanted &= micro.is_coarse or node.op in ("Gemm", "MatMul")
+    is_wanted &= micro.error > _FINE or node.op in ("Gemm", "MatMul")
     return is_wanted and node.name in graph.calibration
 
 

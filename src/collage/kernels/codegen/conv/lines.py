@@ -89,7 +89,7 @@ class _BoundLines(BoundInput):
         self.phases = sorted({tap % self.step for tap in self.taps})
 
         grid = self.grid if layout.outer else [self.grid[0], 1, self.grid[1]]
-        self.planes, (self.height, self.width) = grid[:-2], grid[-2:]
+        self.planes, self.height, self.width = grid[:-2], grid[-2], grid[-1]
         spare = spare_rows(layout, micro)
         widest = max(layout.units // (FEWEST_LINES if layout.outer else 1), 1)
         self.across = b.let(divide_up(self.width, widest))  # blocks

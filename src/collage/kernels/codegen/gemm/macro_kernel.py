@@ -57,7 +57,7 @@ class MacroKernel:
     def __init__(self, b: Builder, micro_kernel: MicroKernel, tile: Tile) -> None:
         self.b, self.micro_kernel, self.unit, self.tile = b, micro_kernel, micro_kernel.unit, tile
         self.unit.start(b)
-        b.is_coarse, b.sums_products = micro_kernel.is_coarse, True
+        b.is_coarse, b.sums_products = bool(micro_kernel.rung), True
 
     def multiply(self, rows: Rows, panels: Panels, sums: Sums) -> None:
         """Sets the sums to the product. The rows are those that `rounded` has given."""

@@ -82,12 +82,13 @@ class MatrixUnit:
         """Adds the products of one run. Each register is loaded just before it is needed."""
         row_stride, width = work.strides[0], work.tile.vectors * SIDE
         left, panel = work.run(iteration), work.panel + iteration * SIDE * self.parts * width
+        # Streamed, the rows leave the panel in the first-level cache. But taps share their rows.
+        load_rows = "tileloadd64" if work.run_starts else "tileloaddt164"
         for before, term in zip([(-1, -1), *own.terms], own.terms, strict=False):
             for tall, wide in _cells(work.tile):
                 if not wide and term[0] != before[0]:
                     place = left + SIDE * tall * row_stride + term[0] * work.part_stride
-                    # Streamed, the rows leave the panel in the first-level cache.
-                    _move(b, "tileloaddt164", 4 + tall, place, row_stride)
+                    _move(b, load_rows, 4 + tall, place, row_stride)
                 if not tall and term[1] != before[1]:
                     place = panel + term[1] * width + SIDE * wide
                     _move(b, "tileloadd64", 6 + wide, place, self.parts * width)

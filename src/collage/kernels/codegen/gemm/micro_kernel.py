@@ -55,10 +55,6 @@ class MicroKernel:
         return "float32" not in self.takes
 
     @property
-    def is_coarse(self) -> bool:
-        return self.error >= 1e3
-
-    @property
     def is_paired(self) -> bool:
         return isinstance(self.unit, PairedUnit)
 
