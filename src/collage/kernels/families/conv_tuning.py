@@ -197,10 +197,7 @@ def _units(problem: Problem, layout: Layout, micro: MicroKernel, floats: int) ->
         return _block_units(problem, layout, floats)
     *_, height, width = _grid(problem, layout.axes)
     steps = prod(axis.step for axis in layout.axes[-1 - shares_lines(layout, micro) :])
-    rows = min(
-        max(floats // (pixel_depth(layout, micro) * steps), 96),
-        floats // (300 if layout.outer else 80),
-    )
+    rows = min(max(floats // (pixel_depth(layout, micro) * steps), 96), floats // 300)
     pitch = width + spare_rows(layout, micro)
     if not layout.outer or 2 * pitch > rows:
         return round_up(rows, layout.tile.rows)
