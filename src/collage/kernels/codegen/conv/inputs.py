@@ -18,6 +18,7 @@ from collage.kernels.codegen.builder import (
     divide_up,
     dot,
     equal,
+    is_within,
     least,
     most,
     strides_of,
@@ -26,12 +27,15 @@ from collage.kernels.codegen.builder import (
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.runs import Run, runs
 from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.rounding import Read
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import select, splat, transpose
 from collage.kernels.codegen.window import output_sizes
 from collage.kernels.program import Program
+
+_COLUMNS_AHEAD = 6  # that are prefetched
 
 Row = Callable[[Expr], Pointer]  # of a stage: the place of each column
 
@@ -81,6 +85,27 @@ class BoundInput:
         """
         fill = self._transpose_rows if self.source.order == "plain" else self._copy_row
         fill(run, source, position, lambda column: row + column * pitch, columns)
+
+    def channel_reader(self, run: Run) -> Callable[[Expr], Read]:
+        """For each column of a line of a blocked input, what reads its channels where they lie."""
+        b, width, first = self.b, self.sizes[-1], self._first_column(run)
+        channel, place, inside = self._input_row(run, 0, 0)
+        plane, zeros = b.let(prod(self.sizes)), b.allocate("float32", b.lanes)
+        line = b.tensor("input").at(channel * plane + (place + first) * b.lanes)
+        zeros.store(splat(b, 0.0))
+
+        def reader(column: Expr) -> Read:
+            is_real = b.let(all_of(inside, is_within(first + column, width)))
+            pixel = b.either(is_real, line + column * b.lanes, zeros)
+            stride = b.let(choose(is_real, plane, 0))
+
+            def read(depth: Expr, mask: Expr) -> Expr:
+                (pixel + depth * stride + _COLUMNS_AHEAD * b.lanes).prefetch()
+                return self._prologue((pixel + depth * stride).load(mask))
+
+            return read
+
+        return reader
 
     def _pick(self, numbers: Sequence[int], position: Expr) -> Expr:
         picked: Expr = numbers[0]

@@ -28,7 +28,7 @@ from collage.kernels.codegen.conv.runs import Run
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Rows
-from collage.kernels.codegen.gemm.rounding import gauge_row, reader, round_row, row_gauge
+from collage.kernels.codegen.gemm.rounding import Read, gauge_row, reader, round_row, row_gauge
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
@@ -86,6 +86,7 @@ class _BoundLines(BoundInput):
         if shares_lines(layout, micro):
             (axis,) = layout.outer
             self.step, self.taps = axis.step, [tap - axis.offsets[0] for tap in axis.offsets]
+        self.is_in_place = source.order == "blocked" and shares_lines(layout, micro)
         self.phases = sorted({tap % self.step for tap in self.taps})
 
         grid = self.grid if layout.outer else [self.grid[0], 1, self.grid[1]]
@@ -132,24 +133,28 @@ class _BoundLines(BoundInput):
 
     def pack(self, share: Share) -> None:
         b, micro, (first, lines) = self.b, self.micro_kernel, self._corner(share)
-        gauge = row_gauge(b, micro) if micro.scaling else None
-        lines = b.let(lines + max(self.taps) // self.step)
-        with b.loop(len(self.phases)) as phase, b.loop(lines) as line:
-            run = replace(self._below(first, line), skipped=self._pick(self.phases, phase))
-            floats = self.staged.at((phase * self.lines + line) * self.columns * self.floats)
-            with b.loop(self.depth // b.lanes) as vector:
-                source = b.let(vector * b.lanes)
-                self.fill(run, source, 0, floats + source, self.columns, self.floats)
-            if gauge:
-                with b.loop(self.columns) as column:
-                    pixel = floats + column * self.floats
-                    gauge_row(b, gauge, reader(pixel), self.depth, pixel)
-        factor = None
-        if gauge:
+        lines, factor = b.let(lines + max(self.taps) // self.step), None
+        if not self.is_in_place:
+            for run, pixel in self._input_lines(first, lines):
+                floats = self.staged.at(pixel * self.floats)
+                with b.loop(self.depth // b.lanes) as vector:
+                    source = b.let(vector * b.lanes)
+                    self.fill(run, source, 0, floats + source, self.columns, self.floats)
+        if micro.scaling:
+            gauge = row_gauge(b, micro)
+            for pixel, read in self._pixels(first, lines, are_staged=not self.is_in_place):
+                gauge_row(b, gauge, read, self.depth, self.staged + pixel * self.floats)
             factor = b.let(splat(b, 1.0) / (step := gauge.step_of_all()))
             with b.loop(ceil_div(self.most_rows, b.lanes)) as vector:
                 (self.steps + vector * b.lanes).store(step)
-        self._round(b.let(lines * self.columns), factor)
+        if self.has_whole_runs:
+            are_staged = b.has("conditioning") or not self.is_in_place
+            for pixel, read in self._pixels(first, lines, are_staged=are_staged):
+                target = self.codes.at(pixel * self.words)
+                round_row(b, micro, read, self.depth, factor, target, self.part_stride)
+        else:  # Without a gap between them, the pixels are one long row.
+            depth = b.let(lines * self.columns * self.depth)
+            round_row(b, micro, reader(self.staged), depth, factor, self.codes, self.part_stride)
         self._find_runs()
 
     def rows(self, share: Share) -> Iterator[Rows]:
@@ -179,17 +184,21 @@ class _BoundLines(BoundInput):
         *planes, top, left = run.starts
         return replace(run, starts=[*planes, self.b.let(top + lines), left])
 
-    def _round(self, pixels: Expr, factor: Expr) -> None:
-        """So many of each phase. Pixels without a gap between them are one long row."""
-        b, micro = self.b, self.micro_kernel
-        count, depth = pixels, self.depth
-        if not self.has_whole_runs:
-            count, depth = 1, b.let(pixels * self.depth)
-        with b.loop(len(self.phases)) as phase, b.loop(count) as i:
-            pixel = b.let(phase * self.lines * self.columns + i)
-            read = reader(self.staged.at(pixel * self.floats))
-            target = self.codes.at(pixel * self.words)
-            round_row(b, micro, read, depth, factor, target, self.part_stride)
+    def _input_lines(self, first: Run, lines: Expr) -> Iterator[tuple[Run, Expr]]:
+        """A loop over so many of each phase, with the number of each one's first pixel."""
+        with self.b.loop(len(self.phases)) as phase, self.b.loop(lines) as line:
+            run = replace(self._below(first, line), skipped=self._pick(self.phases, phase))
+            yield run, self.b.let((phase * self.lines + line) * self.columns)
+
+    def _pixels(self, first: Run, lines: Expr, *, are_staged: bool) -> Iterator[tuple[Expr, Read]]:
+        for run, start in self._input_lines(first, lines):
+            channels = None if are_staged else self.channel_reader(run)
+            with self.b.loop(self.columns) as column:
+                pixel = self.b.let(start + column)
+                yield (
+                    pixel,
+                    channels(column) if channels else reader(self.staged.at(pixel * self.floats)),
+                )
 
     def _find_runs(self) -> None:
         b, micro, offsets = self.b, self.micro_kernel, self.layout.last.offsets

@@ -30,10 +30,7 @@ class Gauge:
 
     def __init__(self, b: Builder, limits: Limits) -> None:
         self.b, self.limits, self.needs_runs = b, limits, limits.half_run_norm < inf
-        names = [
-            "peak",
-            *(name for name in ("norm", "half_run_norm") if getattr(limits, name) < inf),
-        ]
+        names = ["peak", *["norm"] * (limits.norm < inf), *["half_run_norm"] * self.needs_runs]
         self.sizes = {name: b.variable(splat(b, 0.0)) for name in names}
         self.kept = {name: b.allocate("float32", b.lanes**2) for name in names}
         self.combine = {"peak": self._larger, "norm": tirx.Add, "half_run_norm": self._larger}
@@ -41,10 +38,8 @@ class Gauge:
     def add(self, vectors: Sequence[Expr]) -> None:
         """Under a limit on half runs, they are one run."""
         b, squares = self.b, sum_of_squares(self.b, vectors)
-        own = {
-            "peak": reduce(self._larger, (unary(b, "fabs", x) for x in vectors)),
-            "norm": squares,
-        }
+        peak = reduce(self._larger, (unary(b, "fabs", x) for x in vectors))
+        own = {"peak": peak, "norm": squares}
         for bit in (bit for bit in (1, 4, 8) if bit < b.lanes and self.needs_runs):
             squares = b.let(squares + shuffle(b, [squares], [i ^ bit for i in range(b.lanes)]))
         own["half_run_norm"] = squares
@@ -77,6 +72,7 @@ class Gauge:
 
     def _steps(self, sizes: dict[str, Expr]) -> Expr:
         """Declines what is not finite, and a norm that overflows."""
+        # The peak comes last, so that a NaN in it stays.
         b, limits = self.b, {name: getattr(self.limits, name) for name in reversed(sizes)}
         needs = (
             (sizes[name] if name == "peak" else unary(b, "sqrt", sizes[name])) * splat(b, 1 / limit)

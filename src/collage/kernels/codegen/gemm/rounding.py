@@ -21,19 +21,9 @@ from collage.kernels.codegen.builder import (
 from collage.kernels.codegen.gemm.gauge import Gauge
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows
-from collage.kernels.codegen.gemm.scaling import (
-    COLUMN_FACTS,
-    MOST_DEPTH,
-    RUN,
-    rotation,
-)
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, MOST_DEPTH, RUN, rotation
 from collage.kernels.codegen.gemm.units import Tile
-from collage.kernels.codegen.vector import (
-    fma,
-    hadamard,
-    splat,
-    unary,
-)
+from collage.kernels.codegen.vector import fma, hadamard, splat, unary
 from collage.kernels.sizes import LINE, round_up
 
 Read = Callable[[Expr, Expr], Expr]  # a row's vector at a depth, under a mask
@@ -47,10 +37,8 @@ def room_for_rounded(
 ) -> Rows:
     """For up to `most` rows of `depth` floats."""
     unit, group = micro.unit, _depths_at_once(b, micro)
-    part_words, height = (
-        divide_up(depth, group) * (group // micro.per_word),
-        round_up(most, unit.row_step),
-    )
+    part_words = divide_up(depth, group) * (group // micro.per_word)
+    height = round_up(most, unit.row_step)
     stride = (divide_up(part_words * unit.parts, 2 * LINE) * 2 + 1) * LINE
     words, steps = b.allocate(micro.rows, planes * height * stride), None
     if micro.scaling:
@@ -201,10 +189,8 @@ def round_row(
 ) -> None:
     for first, vectors in _groups(b, read, depth, _depths_at_once(b, micro)):
         for i in range(0, len(vectors), micro.per_word):
-            own, place = (
-                vectors[i : i + micro.per_word],
-                divide(first + i * b.lanes, micro.per_word),
-            )
+            own = vectors[i : i + micro.per_word]
+            place = divide(first + i * b.lanes, micro.per_word)
             for part, codes in enumerate(micro.rounded_rows(b, own, factor)):
                 (target + place + part * part_stride).store(codes)
 

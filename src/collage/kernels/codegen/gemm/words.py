@@ -4,11 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
 
+import numpy as np
+
 from collage.kernels.codegen.builder import Builder, Expr, word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import converted, integers, joined, shuffle
 
 Split = Callable[[Builder, Expr], list[Expr]]  # a vector of numbers into their parts
+
+_PACKS = {"int16": "packssdw", "uint16": "packusdw", "int8": "packsswb", "uint8": "packuswb"}
 
 
 def side_by_side(b: Builder, vectors: Sequence[Expr], word: str) -> Expr:
@@ -41,22 +45,11 @@ def in_a_row(b: Builder, vectors: Sequence[Expr], word: str, split: Split | None
         part[0] if count == 2 else _pack(b, part, dtype) for part in zip(*shorts, strict=True)
     ]
     # Packing works within each 128 bits, which leaves every vector in four pieces.
-    size = 4 // count
-    order = [
-        (piece * count + x) * size + i
-        for x in range(count)
-        for piece in range(4)
-        for i in range(size)
-    ]
+    order = np.arange(16).reshape(4, count, -1).swapaxes(0, 1).ravel().tolist()
     words = (shuffle(b, [tirx.reinterpret("int32x16", x)], order) for x in packed)
     return [tirx.reinterpret(f"{dtype}x{16 * count}", x) for x in words]
 
 
 def _pack(b: Builder, pair: Sequence[Expr], dtype: str) -> Expr:
-    name, count = {
-        "int16": ("ssdw", 32),
-        "uint16": ("usdw", 32),
-        "int8": ("sswb", 64),
-        "uint8": ("uswb", 64),
-    }[dtype]
-    return b.intrinsic(f"x86.avx512.pack{name}.512", f"{dtype}x{count}", *pair)
+    result = f"{dtype}x{64 // np.dtype(dtype).itemsize}"
+    return b.intrinsic(f"x86.avx512.{_PACKS[dtype]}.512", result, *pair)
