@@ -8,6 +8,9 @@ Slot = int
 
 # Over the last axis, which stays with size 1.
 REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max"})
+# Each of these is a long chain of dependent instructions.
+_SLOW = frozenset({"div", "sqrt", "exp", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos"})
+WAYS = 4  # vectors that such a chain works on in turns. More would not fit the registers.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Program:
     @property
     def reductions(self) -> list[Slot]:
         return [slot for slot, step in enumerate(self.instructions) if step.op in REDUCTIONS]
+
+    @property
+    def ways(self) -> int:
+        """How many vectors are worth evaluating interleaved."""
+        return WAYS if any(step.op in _SLOW for step in self.instructions) else 1
+
+    def readers(self, slot: Slot) -> set[str]:
+        """The ops that take a slot."""
+        return {step.op for step in self.instructions if slot in step.arguments}
 
     def operands_of(self, slot: Slot) -> list[int]:
         """The positions of those that a slot depends on."""

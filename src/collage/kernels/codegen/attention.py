@@ -8,7 +8,9 @@ nothing: they become strides. Both products go through the GEMM core's macro-ker
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import cycle
+from operator import add
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -43,6 +45,7 @@ from collage.kernels.codegen.vector import (
     total,
     transpose,
 )
+from collage.kernels.program import WAYS
 from collage.kernels.sizes import LINE, ceil_div, round_up
 
 _KEYS_AT_ONCE = 256  # Their values stay in the first-level cache.
@@ -230,19 +233,21 @@ class _Emitter:
         """Leaves the row's weights, and their total."""
         b = self.b
         scores = (self.scores + row * self.score_row).hoisted()
-        largest = b.variable(splat(b, -math.inf))
-        for column, mask in b.vectors(self.keys):
+        peaks = [b.variable(splat(b, -math.inf)) for _ in range(WAYS)]
+        for (column, mask), largest in zip(b.vectors(self.keys, WAYS), cycle(peaks), strict=False):
             value = scoring.apply((scores + column).load(), operands, column, mask)
             value = value if mask is None else select(b, mask, value, -math.inf)
             (scores + column).store(value)
             largest.set(larger(b, largest.get(), value))
-        shift, weights = peak(b, largest.get()), b.variable(splat(b, 0.0))
-        with b.loop(divide_up(self.keys, b.lanes)) as vector:
+        shift = peak(b, reduce(partial(larger, b), (own.get() for own in peaks)))
+        vectors = b.let(divide_up(self.keys, b.lanes))
+        parts = [b.variable(splat(b, 0.0)) for _ in range(WAYS)]
+        for vector, part in zip(b.unrolled(vectors, WAYS), cycle(parts), strict=False):
             place = scores + vector * b.lanes
             weight = exp_of_negative(b, b.let(place.load() - shift))
             place.store(weight)
-            weights.set(weights.get() + weight)
-        self.totals[row] = first_lane(b, total(b, weights.get()))
+            part.set(part.get() + weight)
+        self.totals[row] = first_lane(b, total(b, reduce(add, (p.get() for p in parts))))
         if self.heads.zeroes_nan:
             with b.when(negated(self.totals[row] > 0.0)):
                 self.totals[row] = tirx.const(1.0, "float32")

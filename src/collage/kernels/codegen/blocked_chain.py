@@ -78,9 +78,9 @@ class BlockedChain:
                 starts.append(start)
                 shifts.append(b.let(choose(equal(own[3], 1), _NO_COLUMN, shift)))
             output = b.tensor("output").at(row * width * b.lanes)
-            with b.loop(width) as x:
+            for x in b.unrolled(width, self.program.ways):
 
-                def read(i: int) -> Expr:
+                def read(i: int, x: Expr = x) -> Expr:
                     step = b.lanes if self.operands[i].varies else 1
                     return self.operands[i].read(b, starts[i] + (x >> shifts[i]) * step, 0, None)
 

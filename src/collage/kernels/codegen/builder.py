@@ -6,10 +6,11 @@ number of tasks, and then once for each task, on the host's threads.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -191,6 +192,7 @@ class Builder:
         self._signature = signature
         self._dtypes = dict(signature.inputs + signature.outputs)
         self._blocks: list[list[Any]] = [[]]
+        self._interleaving = False
         self._helpers: dict[str, str] = {}
         self._parameters: list[Any] = []
         self._tensors = self._parameter("int64")  # addresses: the inputs', then the outputs'
@@ -249,14 +251,26 @@ class Builder:
 
     def in_place(self, instruction: str, x: Expr, y: Expr, z: Expr) -> Expr:
         """This very x86 instruction on three vectors of floats, which overwrites the last."""
+        call = f'asm "{instruction} $2, $1, $0", "=v,v,v,0"'
+        return self._assembly(instruction, call, "memory(none)", x, y, z)
+
+    def in_turn(self, x: Expr) -> Expr:
+        """The vector, once those in front of it are done. LLVM would undo `interleaved`."""
+        if not self._interleaving:
+            return x
+        register = "v" if self.isa.architecture == "x86_64" else "w"
+        call = f'asm sideeffect "", "={register},0"'
+        return self._assembly("in_turn", call, "memory(inaccessiblemem: readwrite)", x)
+
+    def _assembly(self, name: str, call: str, effects: str, *vectors: Expr) -> Expr:
         vector = f"<{self.lanes} x float>"
-        operands = ", ".join(f"{vector} %{name}" for name in "xyz")
-        self._helpers[instruction] = f"""define {vector} @{instruction}({operands}) {{
-            %result = call {vector} asm "{instruction} $2, $1, $0", "=v,v,v,0"({operands}) #0
+        operands = ", ".join(f"{vector} %x{i}" for i in range(len(vectors)))
+        self._helpers[name] = f"""define {vector} @{name}({operands}) {{
+            %result = call {vector} {call}({operands}) #0
             ret {vector} %result
         }}
-        attributes #0 = {{ nounwind memory(none) }}"""
-        return self.let(tirx.call_pure_extern(f"float32x{self.lanes}", instruction, x, y, z))
+        attributes #0 = {{ nounwind {effects} }}"""
+        return self.let(tirx.call_pure_extern(f"float32x{self.lanes}", name, *vectors))
 
     @contextmanager
     def loop(self, start: Expr, end: Expr = None) -> Iterator[Expr]:
@@ -294,11 +308,41 @@ class Builder:
         self._close(lambda body: tirx.AttrStmt(0, "compute_scope", name, body))
         self.variable(0)  # Only a next statement moves TVM's debug position back out of there.
 
-    def vectors(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+    def interleaved(self, items: Iterable[Expr]) -> Iterator[Expr]:
+        """Yields each, and emits their code in turns. None may change what another one reads.
+
+        A processor looks too little ahead to overlap long chains of dependent instructions.
+        """
+        bodies, outer, items = [], self._interleaving, list(items)
+        self._interleaving |= len(items) > 1
+        for item in items:
+            self._blocks.append([])
+            yield item
+            bodies.append(self._blocks.pop())
+        self._interleaving = outer
+        self._blocks[-1] += (own for own in chain(*zip_longest(*bodies)) if own is not None)
+
+    def in_turns(self, items: Sequence[Expr], ways: int) -> Iterator[Expr]:
+        """Likewise in even groups of about `ways`."""
+        groups = max(1, round(len(items) / ways - 0.01))
+        for group in range(groups):
+            yield from self.interleaved(items[group::groups])
+
+    def unrolled(self, count: Expr, ways: int) -> Iterator[Expr]:
+        """Counts as `loop` does, with so many iterations `interleaved`, and the rest one by one."""
+        count = self.let(count)
+        groups = count // ways if isinstance(count, int) else self.let(divide(count, ways))
+        with self.loop(groups) as group:
+            yield from self.interleaved(self.let(group * ways + way) for way in range(ways))
+        if count % ways if isinstance(count, int) else ways > 1:
+            with self.loop(groups * ways, count) as rest:
+                yield rest
+
+    def vectors(self, count: Expr, ways: int = 1) -> Iterator[tuple[Expr, Expr]]:
         """Yields (position, mask) for a loop over the whole vectors, then for what is left."""
         count = self.let(count)
         whole = count // self.lanes if isinstance(count, int) else divide(count, self.lanes)
-        with self.loop(whole) as step:
+        for step in self.unrolled(whole, ways):
             yield self.let(step * self.lanes), None
         if not isinstance(count, int) or count % self.lanes:
             with self.when(index(whole * self.lanes) < count):

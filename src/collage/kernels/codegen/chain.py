@@ -101,7 +101,7 @@ class Chain:
 
             for slot in self.program.reductions:
                 known[slot] = self._reduce(b, slot, width, value_at)
-            for column, mask in b.vectors(count):
+            for column, mask in b.vectors(count, self.program.ways):
                 offset = row * width + start + column
                 for name, slot in self.taps:
                     (b.tensor(name) + offset).store(value_at(start + column, mask, slot), mask)

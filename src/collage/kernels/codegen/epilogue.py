@@ -29,10 +29,14 @@ class Access:
     varies: bool  # along the axis that the vectors follow; if not, one number fills a vector
     is_large: bool  # as the result, in the samples
     is_one_pixel: bool = False  # It comes in the plain layout, and is read as if it were blocked.
+    flat_axes: tuple[int, ...] = ()  # of size 1 in every call, so that no code steps along them
 
     def sizes(self, b: Builder, rank: int) -> list[Expr]:
         """Its sizes in this call, behind ones up to `rank`."""
-        return [1] * (rank - self.rank) + b.shape(self.name, self.rank)
+        sizes = b.shape(self.name, self.rank)
+        b.require(*(equal(sizes[axis], 1) for axis in self.flat_axes))
+        own = (1 if axis in self.flat_axes else size for axis, size in enumerate(sizes))
+        return [*[1] * (rank - self.rank), *own]
 
     def read(self, b: Builder, row: Pointer, column: Expr, mask: Expr) -> Expr:
         """Booleans and codes become floats."""
@@ -71,6 +75,10 @@ class BoundEpilogue:
     epilogue: Epilogue
     b: Builder
     strides: list[list[Expr]]
+
+    @property
+    def ways(self) -> int:
+        return self.epilogue.program.ways
 
     def rows(self, coordinates: Sequence[Expr]) -> list[Pointer]:
         """Where each operand holds the element at these coordinates."""

@@ -34,7 +34,10 @@ def evaluate(
         elif step.op == "accumulator":
             values[needed] = accumulator
         else:
-            values[needed] = b.let(_OPS[step.op](b, *(values[a] for a in step.arguments)))
+            # A last digit cannot matter behind a rung, nor in front of a smooth function.
+            is_rough = b.is_coarse or program.readers(needed) in ({"erf"}, {"tanh"})
+            op = _divide_roughly if step.op == "div" and is_rough else _OPS[step.op]
+            values[needed] = b.let(op(b, *(values[a] for a in step.arguments)))
     return values[slot]
 
 
@@ -42,10 +45,10 @@ def _keeping_nan(pick: Callable[..., Expr]) -> Callable[[Builder, Expr, Expr], E
     return lambda b, x, y: select(b, x <= splat(b, math.inf), pick(b, x, y), x)
 
 
-def _divide(b: Builder, x: Expr, y: Expr) -> Expr:
+def _divide_roughly(b: Builder, x: Expr, y: Expr) -> Expr:
     is_number = isinstance(y, tirx.Broadcast) and isinstance(y.value, tirx.FloatImm)
     is_ordinary = is_number and 1e-30 < abs(y.value.value) < 1e30
-    return x * splat(b, 1 / y.value.value) if b.is_coarse and is_ordinary else x / y
+    return x * splat(b, 1 / y.value.value) if is_ordinary else x / y
 
 
 def _log1p(b: Builder, x: Expr) -> Expr:
@@ -59,7 +62,7 @@ _OPS: Mapping[str, Callable[..., Expr]] = {
     "add": lambda b, x, y: x + y,
     "sub": lambda b, x, y: x - y,
     "mul": lambda b, x, y: x * y,
-    "div": _divide,
+    "div": lambda b, x, y: x / y,
     "fma": fma,
     "at_least": larger,
     "at_most": smaller,

@@ -27,6 +27,10 @@ class Window:
         padding = most(0, self.taps - 1 - remainder(size - 1, self.stride))
         return divide(padding + int(self.auto_pad == "SAME_LOWER"), 2)
 
+    @property
+    def most_pads(self) -> tuple[int, int]:
+        return (self.taps // 2,) * 2 if self.auto_pad else self.pads
+
     def output_size(self, size: Expr) -> Expr:
         if self.auto_pad:
             return divide_up(size, self.stride)

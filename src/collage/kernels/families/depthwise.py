@@ -5,7 +5,7 @@ The knob `blocked` says whether to work in the host's blocked layout.
 
 from collage import rules
 from collage.graph.region import Region
-from collage.kernels.codegen.depthwise.blocked import BlockedDepthwise, Depthwise
+from collage.kernels.codegen.depthwise.blocked import BlockedDepthwise, Depthwise, strip_for
 from collage.kernels.codegen.depthwise.planar import PlanarDepthwise
 from collage.kernels.family import (
     Call,
@@ -34,9 +34,8 @@ def _pool_call(region: Region, target: Target) -> Call:
     need(windows[1].taps <= MOST_TAPS, "its window is too large")
     result, data = node.outputs[0], node.reads[0]
     epilogue, inputs, blocked = blocked_epilogue(Translation(result), after, result, output, isa)
-    kernel = BlockedDepthwise(
-        blocked_channels(data, isa), Depthwise(tuple(windows), epilogue, pool)
-    )
+    part = Depthwise(tuple(windows), epilogue, strip_for(shape_of(result)[3]), pool)
+    kernel = BlockedDepthwise(blocked_channels(data, isa), part)
     return Call(
         kernel, {"input": data, **inputs}, {"output": output}, blocked | {"input", "output"}
     )

@@ -5,7 +5,7 @@ from math import prod
 
 from collage import rules
 from collage.graph.graph import Node
-from collage.kernels.codegen.depthwise.blocked import Depthwise
+from collage.kernels.codegen.depthwise.blocked import Depthwise, strip_for
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.family import Operand, need, shape_of
@@ -47,7 +47,8 @@ def blocked_part(
         return Gather(places, weights.columns(range(channels)), isa.lanes)
 
     inputs = {"filters": weights.packed(FLOAT32, gather), **inputs}
-    return Depthwise(tuple(windows_of(node, taps)), epilogue), inputs, blocked
+    strip = strip_for(shape_of(node.outputs[0])[3])
+    return Depthwise(tuple(windows_of(node, taps)), epilogue, strip), inputs, blocked
 
 
 DEPTHWISE = rules.op("Conv", rules.anything, rules.constant, where=is_depthwise)

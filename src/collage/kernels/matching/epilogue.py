@@ -29,11 +29,14 @@ def accesses(translation: Translation, result: Shape, axis: int) -> tuple[Access
             return ((1,) * (rank - len(dims)) + dims)[axis] != 1
         return any(((1,) * (rank - len(shape)) + shape)[axis] != 1 for shape in shapes)
 
+    def access(name: str, operand: Operand, shapes: Sequence[Shape]) -> Access:
+        dims = (operand.dims or ()) if isinstance(operand, Value) else shapes[0]
+        flat = tuple(axis for axis, size in enumerate(dims) if size == 1)
+        is_varying = rank > 0 and varies(operand, shapes)
+        return Access(name, len(shapes[0]), is_varying, result in shapes, flat_axes=flat)
+
     operands = zip(translation.operands.items(), translation.shapes, strict=True)
-    return tuple(
-        Access(name, len(shapes[0]), rank > 0 and varies(operand, shapes), result in shapes)
-        for (name, operand), shapes in operands
-    )
+    return tuple(access(name, operand, shapes) for (name, operand), shapes in operands)
 
 
 def epilogue_of(

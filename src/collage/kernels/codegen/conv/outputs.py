@@ -203,7 +203,7 @@ class _BoundOutputs:
             (b.tensor("output") + dot(place, strides)).hoisted(),
             self.epilogue.rows(place),
         )
-        with b.loop(count) as column:
+        for column in b.unrolled(count, self.epilogue.ways):
             moved = self.epilogue.moved(operands, -1, column)
             value = self.epilogue.apply((staged + column * lanes).load(), moved, 0)
             (output + column * lanes).store(value)
@@ -225,7 +225,7 @@ class _BoundOutputs:
             chunk = self.layout.chunk_vectors // self.layout.last.phases * lanes * strides[1]
             ahead = b.let(dot(here, strides) + (chunk if self.layout.outer else count))
             fetched = [b.tensor("output"), *self.epilogue.full_size()]
-            for column, mask in b.vectors(count):
+            for column, mask in b.vectors(count, self.epilogue.ways):
                 for tensor in fetched:
                     (tensor + ahead + column).prefetch()
                 value = (staged + (column + lane) * lanes).load()

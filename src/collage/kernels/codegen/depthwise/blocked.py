@@ -1,4 +1,9 @@
-"""A 2-D depthwise convolution or pool in the host's blocked layout, a run of pixels at a time."""
+"""A 2-D depthwise convolution or pool in the host's blocked layout, a run of pixels at a time.
+
+A strip of a row's pixels is summed side by side. Strips never leave the run, as the last goes back
+over the one before. So only their outermost columns can be padding, and those are read through a
+pointer that may point at a blank.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,7 +17,6 @@ from collage.kernels.codegen.builder import (
     Expr,
     Pointer,
     Variable,
-    all_of,
     blocked_strides,
     divide_up,
     dot,
@@ -23,13 +27,19 @@ from collage.kernels.codegen.builder import (
     most,
     strides_of,
 )
-from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
+from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.vector import converted, fma, larger, splat
 from collage.kernels.codegen.window import Window, output_sizes
+from collage.kernels.sizes import LINE, ceil_div
 
-_TASK_PIXELS = 512
+_TASK_PIXELS = 1024
 _LOWEST = float(np.finfo(np.float32).min)  # which the host's maxima start from
-_STRIP = 8  # pixels of a row that are summed side by side
+
+
+def strip_for(width: int) -> int:
+    """Eight sums keep the multipliers busy, unless another number fits the rows better."""
+    strips = (strip for strip in (8, 7, 6, 9) if strip <= width)
+    return min(strips, key=lambda strip: ceil_div(width, strip) * max(strip, 7), default=width)
 
 
 @dataclass(frozen=True)
@@ -38,49 +48,61 @@ class Depthwise:
 
     windows: tuple[Window, ...]
     epilogue: Epilogue
+    strip: int
     pool: str = ""  # `max`, `average`, or `average_inside`, which does not count the padding
 
     def bind(self, b: Builder, shape: Sequence[Expr]) -> "BoundDepthwise":
-        b.sums_products |= not self.pool
-        pixels = output_sizes(b, self.windows, shape[2:])
-        epilogue = self.epilogue.bind(b, [*shape[:2], *pixels])
-        return BoundDepthwise(self.windows, b, shape, pixels, epilogue, self.pool)
+        return BoundDepthwise(self, b, shape)
 
 
-@dataclass(frozen=True)
 class BoundDepthwise:
-    windows: tuple[Window, ...]
-    b: Builder
-    shape: Sequence[Expr]
-    pixels: list[Expr]  # the output's height and width
-    epilogue: BoundEpilogue
-    pool: str
+    def __init__(self, part: Depthwise, b: Builder, shape: Sequence[Expr]) -> None:
+        b.sums_products |= not part.pool
+        self.b, self.shape, self.windows, self.pool = b, shape, part.windows, part.pool
+        self.pixels = output_sizes(b, part.windows, shape[2:])  # the output's height and width
+        self.strip, self.epilogue = part.strip, part.epilogue.bind(b, [*shape[:2], *self.pixels])
+        self.strides = blocked_strides(b, strides_of(b, shape))
+        self.blank = b.allocate("float32", b.lanes)
+        self.neutral = _LOWEST if part.pool == "max" else 0.0
 
     def run(
-        self, block: Expr, place: Sequence[Expr], count: Expr, store: Callable[[Expr, Expr], None]
+        self,
+        block: Expr,
+        place: Sequence[Expr],
+        count: Expr,
+        store: Callable[[Expr, Expr], None],
+        *,
+        fetches_next_block: bool = False,
     ) -> None:
         """Calls `store(i, vector)` for `count` pixels from the (image, row, column) at `place`."""
-        b, lanes, (tall, wide), height = self.b, self.b.lanes, self.windows, self.shape[2]
-        strides = blocked_strides(b, strides_of(b, self.shape))
-        plane = b.tensor("input").at(dot([place[0], block * lanes], strides[:2]))
+        b, lanes, (tall, wide) = self.b, self.b.lanes, self.windows
+        plane = b.tensor("input").at(dot([place[0], block * lanes], self.strides[:2]))
+        top = b.let(place[1] * tall.stride - tall.before(self.shape[2]))
+        before = b.let(wide.before(self.shape[3]))
         operands = self.epilogue.rows([place[0], block * lanes, *place[1:]])
-        with b.loop(divide_up(count, _STRIP)) as strip:
-            first = b.let(strip * _STRIP)
-            left = b.let((place[2] + first) * wide.stride - wide.before(self.shape[3]))
-            sums = [
-                b.variable(splat(b, _LOWEST if self.pool == "max" else 0.0)) for _ in range(_STRIP)
-            ]
-            top = b.let(place[1] * tall.stride - tall.before(height))
-            with b.loop(tall.taps) as tap:
-                y = b.let(top + tap * tall.dilation)
-                with b.when(is_within(y, height)):
-                    line = plane.at(y * strides[2] + left * lanes)
-                    self._add_line(sums, line, left, b.let(block * tall.taps + tap))
-            for pixel, total in enumerate(sums):
-                with b.when(first + pixel < count):
-                    moved = self.epilogue.moved(operands, -1, first + pixel)
-                    value = self._finished(total.get(), top, left + pixel * wide.stride)
-                    store(first + pixel, self.epilogue.apply(value, moved, 0))
+        self.blank.store(splat(b, self.neutral))
+
+        def add_strips(strip: int, ahead: bool) -> None:
+            with b.loop(divide_up(count, strip)) as number:
+                first = b.let(least(number * strip, count - strip))
+                left = b.let((place[2] + first) * wide.stride - before)
+                sums = [b.variable(splat(b, self.neutral)) for _ in range(strip)]
+                with b.loop(tall.taps) as tap:
+                    y = b.let(top + tap * tall.dilation)
+                    with b.when(is_within(y, self.shape[2])):
+                        line = plane.at(y * self.strides[2] + left * lanes)
+                        for word in range(0, strip * wide.stride * lanes, LINE) if ahead else ():
+                            (line + self.strides[1] * lanes + word).prefetch()
+                        self._add_line(sums, line, left, b.let(block * tall.taps + tap))
+                for i in b.in_turns(range(strip), self.epilogue.ways):
+                    value = self._finished(sums[i].get(), top, left + i * wide.stride)
+                    moved = self.epilogue.moved(operands, -1, first + i)
+                    store(first + i, self.epilogue.apply(value, moved, 0))
+
+        with b.when(count >= self.strip):
+            add_strips(self.strip, fetches_next_block)
+        with b.otherwise():
+            add_strips(1, False)
 
     def _finished(self, total: Expr, *corner: Expr) -> Expr:
         if not self.pool.startswith("average"):
@@ -94,7 +116,7 @@ class BoundDepthwise:
         return total / splat(self.b, converted(prod(counts, start=index(1)), "float32"))
 
     def _add_line(self, sums: list[Variable], line: Pointer, left: Expr, filter_row: Expr) -> None:
-        """Each input pixel is loaded once for all the sums that it enters. Padding is skipped."""
+        """Each input pixel is loaded once for all the sums that it enters."""
         b, wide = self.b, self.windows[1]
         uses = defaultdict(list)
         for tap in range(wide.taps):
@@ -103,21 +125,17 @@ class BoundDepthwise:
             for pixel, total in enumerate(sums):
                 uses[pixel * wide.stride + tap * wide.dilation].append((weight, total))
 
-        def add(x: int) -> None:
-            value = (line + x * b.lanes).load()
+        before, after = wide.most_pads
+        for x in sorted(uses):
+            source = line + x * b.lanes
+            if not before <= x <= max(uses) - after:
+                source = b.either(is_within(left + x, self.shape[3]), source, self.blank)
+            value = source.load()
             for weight, total in uses[x]:
                 own = total.get()
                 total.set(
                     larger(b, own, value) if self.pool == "max" else fma(b, value, weight, own)
                 )
-
-        with b.when(all_of(left >= 0, left + max(uses) < self.shape[3])):
-            for x in sorted(uses):
-                add(x)
-        with b.otherwise():
-            for x in sorted(uses):
-                with b.when(is_within(left + x, self.shape[3])):
-                    add(x)
 
 
 @dataclass(frozen=True)

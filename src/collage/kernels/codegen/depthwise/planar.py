@@ -78,7 +78,7 @@ class PlanarDepthwise:
                     weights = b.tensor("filters").at((place[1] * lines + line) * last.taps)
                     self._add_taps(b, weights, stage, pitch, vectors, sums)
             target, operands = output.at(dot([*place, start], strides)), epilogue.rows([*place, 0])
-            for column, mask in b.vectors(count):
+            for column, mask in b.vectors(count, epilogue.ways):
                 value = epilogue.apply((sums + column).load(), operands, start + column, mask)
                 (target + column).store(value, mask)
 

@@ -221,10 +221,12 @@ class BoundOutput:
         ):
             offsets = [b.let((line * together + v) * lanes) for v in range(together)]
             places = [self._place(place, b.let(start + offset)) for offset in offsets]
-            targets = [(destination.at(here), self.epilogue.rows(here)) for here in places]
+            tensors = ((destination.at(here), self.epilogue.rows(here)) for here in places)
+            targets = list(zip(offsets, tensors, strict=True))
             for mask in self._masks(start + offsets[0]):
-                with b.loop(count) as i:
-                    for offset, (output, operands) in zip(offsets, targets, strict=True):
+                ways = self.epilogue.ways if mask is None else 1
+                for i in b.unrolled(count, ceil_div(ways, together)):
+                    for offset, (output, operands) in b.in_turns(targets, ways):
                         moved = self.epilogue.moved(operands, along, i)
                         value = (sums + (first + i) * self.width + offset).load()
                         value = self.epilogue.apply(value, moved, 0, mask)

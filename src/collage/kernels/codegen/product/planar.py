@@ -82,7 +82,7 @@ class PlanarProduct:
             macro_kernel.multiply(macro_kernel.rounded(rows), panels, sums)
             with b.loop(least(height, self.filters - first)) as row:
                 operands = epilogue.rows([share.batch, first + row, *[0] * len(sizes)])
-                for column, mask in b.vectors(share.count):
+                for column, mask in b.vectors(share.count, epilogue.ways):
                     value = (results + row * row_words + column).load()
                     value = epilogue.apply(value, operands, share.first + column, mask)
                     (output + start + row * pixels + column).store(value, mask)

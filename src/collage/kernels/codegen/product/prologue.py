@@ -60,7 +60,7 @@ class BoundPrologue:
         """Calls `store(i, vector)` for `count` pixels of a row, from this place in the grid."""
         b, prologue = self._b, self._prologue
         if prologue.depthwise:
-            self._depthwise.run(block, place, count, store)
+            self._depthwise.run(block, place, count, store, fetches_next_block=True)
             return
         if self._view:
             (row, shift), (ahead, its_shift) = (
