@@ -70,7 +70,7 @@ def write_with_kernels(
         save_with_weights(model, folder, path)
     top = model.graph
     replace_all(top.input, (value for value in top.input if value.name not in tensors))
-    _finish(top, tensors)
+    _finish(top, tensors, library.block)
     path.write_bytes(model.SerializeToString())
 
 
@@ -95,17 +95,17 @@ def _with_kernels(
     return fused_again(model)
 
 
-def _finish(graph: onnx.GraphProto, tensors: Mapping[str, onnx.TensorProto]) -> None:
+def _finish(graph: onnx.GraphProto, tensors: Mapping[str, onnx.TensorProto], block: int) -> None:
     """A kernel can pack only the initializers of its own graph."""
     for body in (body for node in graph.node for body in subgraphs(node)):
         if any(inner.op_type == "Kernel" for node in body.node for inner in nested_nodes(node)):
-            _finish(body, tensors)
+            _finish(body, tensors, block)
     read = {name for node in graph.node for name in node.input}
     graph.initializer.extend(tensor for name, tensor in tensors.items() if name in read)
-    _remove_reorders(graph)
+    _remove_reorders(graph, block)
 
 
-def _remove_reorders(graph: onnx.GraphProto) -> None:
+def _remove_reorders(graph: onnx.GraphProto, block: int) -> None:
     producers = {name: node for node in graph.node for name in node.output}
     same_as: dict[str, str] = {}
     for node in graph.node:  # The host saves them sorted.
@@ -115,6 +115,10 @@ def _remove_reorders(graph: onnx.GraphProto) -> None:
             continue
         if _is_reorder(node, "Input") and _is_reorder(source, "Output"):
             same_as[node.output[0]] = source.input[0]
+        elif op_of(node) == "Shape" and _is_reorder(source, "Output"):
+            (channels,) = (a.i for a in source.attribute if a.name == "channels")
+            if channels % block == 0:  # The blocked tensor has the same shape.
+                node.input[0] = source.input[0]
         elif op_of(node) == f"{BLOCKED}.MaxPool" and _changes_nothing(node):
             same_as[node.output[0]] = node.input[0]
     kept = {tuple(node.output) for node in post_order(graph.node, [v.name for v in graph.output])}

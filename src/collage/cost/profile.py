@@ -24,6 +24,7 @@ from collage.bundle.kernel_node import kernel_name
 from collage.bundle.steps import Toolchain, write_steps
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model
+from collage.graph.fused import with_layers_apart
 from collage.graph.graph import Graph, Node
 from collage.graph.host import host_session
 from collage.graph.region import Region
@@ -40,6 +41,8 @@ _BETWEEN_LAYERS = [
     "AveragePool",
     "Concat",
     "GlobalAveragePool",
+    "GroupNormalization",
+    "InstanceNormalization",
     "MaxPool",
     "ReduceMean",
     "Resize",
@@ -100,7 +103,7 @@ def profile_kernels(
 def _optimized(graph: Graph) -> Path:
     path = graph.folder / f"optimized-{graph.sha256}.onnx"  # Bodies share their model's folder.
     if not path.exists():
-        write_optimized(whole_model(graph), graph.folder, path)
+        write_optimized(with_layers_apart(whole_model(graph)), graph.folder, path)
     return path
 
 

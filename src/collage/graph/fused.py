@@ -4,7 +4,7 @@
 kernel for the whole is faster than its pieces.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import onnx
@@ -23,6 +23,19 @@ def mark(parts: Sequence[onnx.NodeProto], whole: Sequence[onnx.NodeProto]) -> No
 
 def _is_part(node: onnx.NodeProto) -> bool:
     return bool(node.doc_string.startswith(f"{_MARK} "))
+
+
+def with_layers_apart(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Edits it, so that the host leaves the ops apart that hold several products.
+
+    Each product is a candidate of its own, and taking one leaves the others to the slower parts.
+    Priced from the fused op, that loss would count against each of them.
+    """
+    products = Counter(n.doc_string for n in model.graph.node if n.op_type == "MatMul")
+    for node in filter(_is_part, model.graph.node):
+        if products[node.doc_string] > 1:
+            node.ClearField("doc_string")
+    return model
 
 
 def fused_again(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import cycle
-from operator import add
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -42,6 +41,7 @@ from collage.kernels.codegen.vector import (
     peak,
     select,
     splat,
+    summed,
     total,
     transpose,
 )
@@ -49,6 +49,7 @@ from collage.kernels.program import WAYS
 from collage.kernels.sizes import LINE, ceil_div, round_up
 
 _KEYS_AT_ONCE = 256  # Their values stay in the first-level cache.
+_KEYS_A_STEP = 4
 
 Permutation = tuple[int, ...]
 
@@ -129,7 +130,10 @@ class _Emitter:
         self.sum_row = round_up(self.heads.value_size, self.width)
         self.query_row = round_up(self.heads.key_size, b.lanes)
         self.packed_keys = b.allocate("float32", self.key_panels * self.width * self.heads.key_size)
-        self.packed_values = b.allocate("float32", self.keys * self.sum_row)
+        # The second product takes several keys in a step. The spare ones have weights of zero.
+        self.run = 0 if kernel.micro_kernel.rounds_rows else _KEYS_A_STEP
+        self.depth = b.let(divide_up(self.keys, self.run) * self.run) if self.run else self.keys
+        self.packed_values = b.allocate("float32", self.depth * self.sum_row)
         self.scores = b.allocate("float32", kernel.block * self.score_row)
         self.sums = b.allocate("float32", kernel.block * self.sum_row)
         self.packed_queries = b.allocate("float32", kernel.block * self.query_row)
@@ -156,7 +160,7 @@ class _Emitter:
         with b.when(is_new := b.claim_scratch(head)):
             self._pack_keys(k, *k_strides)
             self.macro_kernel.pack_panels(
-                self.packed_values, self.keys, self.heads.value_size, v, v_strides[0]
+                self.packed_values, self.keys, self.heads.value_size, v, v_strides[0], self.depth
             )
         rows = b.let(least(kernel.block, self.queries - first))
         with b.loop(rows) as row:
@@ -175,9 +179,8 @@ class _Emitter:
         with b.loop(block.rows) as row:
             *place, first = block.place
             self._softmax(row, block.scoring, block.scoring.rows([*place, first + row, 0]))
-        weights = Rows(
-            lambda _: self.scores, block.rows, self.kernel.block, self.keys, self.score_row
-        )
+        sizes = block.rows, self.kernel.block, self.depth, self.score_row
+        weights = Rows(lambda _: self.scores, *sizes, run=self.run, run_stride=self.run)
         self._multiply(weights, self._values(), Sums(lambda _: self.sums, self.sum_row), block)
         with b.loop(block.rows) as row:
             factor = b.let(scale * splat(b, 1.0 / self.totals[row]))
@@ -227,7 +230,7 @@ class _Emitter:
 
     def _values(self) -> Panels:
         count, vectors = self.sum_row // self.width, self.kernel.tile.vectors
-        return Panels(self.packed_values, count, vectors, self.keys, Schedule(_KEYS_AT_ONCE))
+        return Panels(self.packed_values, count, vectors, self.depth, Schedule(_KEYS_AT_ONCE))
 
     def _softmax(self, row: Expr, scoring: BoundEpilogue, operands: Sequence[Pointer]) -> None:
         """Leaves the row's weights, and their total."""
@@ -240,14 +243,14 @@ class _Emitter:
             (scores + column).store(value)
             largest.set(larger(b, largest.get(), value))
         shift = peak(b, reduce(partial(larger, b), (own.get() for own in peaks)))
-        vectors = b.let(divide_up(self.keys, b.lanes))
-        parts = [b.variable(splat(b, 0.0)) for _ in range(WAYS)]
-        for vector, part in zip(b.unrolled(vectors, WAYS), cycle(parts), strict=False):
+
+        def weight(vector: Expr) -> Expr:
             place = scores + vector * b.lanes
-            weight = exp_of_negative(b, b.let(place.load() - shift))
-            place.store(weight)
-            part.set(part.get() + weight)
-        self.totals[row] = first_lane(b, total(b, reduce(add, (p.get() for p in parts))))
+            place.store(own := exp_of_negative(b, b.let(place.load() - shift)))
+            return own
+
+        weights = summed(b, divide_up(self.keys, b.lanes), weight)
+        self.totals[row] = first_lane(b, total(b, weights))
         if self.heads.zeroes_nan:
             with b.when(negated(self.totals[row] > 0.0)):
                 self.totals[row] = tirx.const(1.0, "float32")

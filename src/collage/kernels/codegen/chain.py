@@ -10,6 +10,8 @@ There are no knobs. Besides its result, a chain may store values from on the way
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import cycle
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -30,8 +32,9 @@ from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import larger, peak, select, splat, total
-from collage.kernels.codegen.view import BoundView, View
-from collage.kernels.program import Program, Slot
+from collage.kernels.codegen.view import Band, BoundView, View
+from collage.kernels.program import WAYS, Program, Slot
+from collage.kernels.sizes import LINE
 
 TASK_ELEMENTS = 8192
 _SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
@@ -63,33 +66,44 @@ class Chain:
         destination = self.destination.bind(b, shape)
         outer, width = self._rows(b, sizes, shape)
         rows = b.let(math.prod(outer, start=tirx.const(1, "int64")))
-        pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), TASK_ELEMENTS))
-        rows_a_task = b.let(most(1, divide(TASK_ELEMENTS, most(width, 1))))
-        longest = width if self.program.reductions else TASK_ELEMENTS
+        banded = [i for i, view in enumerate(self.views) if view and view.swaps_last_axes]
+        unit = LINE if banded else 1  # of a task's rows
+        longest = width if self.program.reductions else TASK_ELEMENTS // unit
+        pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), longest))
+        rows_a_task = b.let(most(1, divide(TASK_ELEMENTS // unit, most(width, 1))) * unit)
+        pitch = b.let((divide_up(longest, 2 * LINE) * 2 + 1) * LINE)
         tasks = divide_up(rows, rows_a_task) * pieces
         b.launch(tasks, output=destination.shape, **{name: shape for name, _ in self.taps})
 
         strides = [strides_of(b, operand, broadcast=True) for operand in sizes]
         tensors = [
-            b.allocate("float32", longest) if i in views else b.tensor(access.name)
+            b.allocate("float32", unit * pitch) if i in views else b.tensor(access.name)
             for i, access in enumerate(self.operands)
         ]
         block, piece = b.split(b.task, [0, pieces])
-        start = b.let(piece * TASK_ELEMENTS)
-        count = width if self.program.reductions else least(TASK_ELEMENTS, width - start)
+        start = b.let(piece * longest)
+        count = least(longest, width - start)
+        # What a reduction has read is kept for the later passes, if it is slow to work out.
+        arguments = (self.program.instructions[s].arguments[0] for s in self.program.reductions)
+        kept = {slot: b.allocate("float32", pitch) for slot in arguments if self._is_slow(slot)}
         with b.loop(block * rows_a_task, least(rows, (block + 1) * rows_a_task)) as row:
             place = b.split(row, outer)
             sources = [t.at(dot(place, s)) for t, s in zip(tensors, strides, strict=True)]
             for i, view in views.items():
                 first, wanted = (start, count) if self.operands[i].varies else (0, 1)
-                view.copy(place[:-1], first, wanted, tensors[i])
-                sources[i] = tensors[i].at(0 - first)
+                if i in banded:
+                    band, is_first = Band(tensors[i], pitch), equal(row, block * rows_a_task)
+                    copy = view.row_in_band(place[:-1], first, wanted, band, is_first)
+                else:
+                    view.copy(place[:-1], first, wanted, copy := tensors[i])
+                sources[i] = copy.at(0 - first)
             fixed = {
                 i: access.read(b, sources[i], 0, None)
                 for i, access in enumerate(self.operands)
                 if not access.varies
             }
             known: dict[Slot, Expr] = {}
+            filled: set[Slot] = set()
 
             def value_at(column: Expr, mask: Expr, slot: Slot = -1) -> Expr:
                 def read(i: int) -> Expr:
@@ -97,10 +111,15 @@ class Chain:
                         return fixed[i]
                     return self.operands[i].read(b, sources[i], column, mask)
 
-                return evaluate(self.program, b, read, slot=slot, known=known)
+                stored = {own: (kept[own] + column).load() for own in filled}
+                value = evaluate(self.program, b, read, slot=slot, known=known | stored)
+                if slot in kept and slot not in filled:
+                    (kept[slot] + column).store(value)
+                return value
 
             for slot in self.program.reductions:
                 known[slot] = self._reduce(b, slot, width, value_at)
+                filled |= kept.keys() & self.program.instructions[slot].arguments
             for column, mask in b.vectors(count, self.program.ways):
                 offset = row * width + start + column
                 for name, slot in self.taps:
@@ -109,6 +128,10 @@ class Chain:
                 if self.destination.order:
                     target = destination.at([*place[:-1], start + column])
                 destination.store(target, value_at(start + column, mask), mask)
+
+    def _is_slow(self, slot: Slot) -> bool:
+        needed = self.program.needs(slot, self.program.reductions)
+        return any(self.program.instructions[own].op == "exp" for own in needed)
 
     def _rows(
         self, b: Builder, sizes: Sequence[Sequence[Expr]], shape: Sequence[Expr]
@@ -142,17 +165,12 @@ class Chain:
         with b.loop(divide_up(width, _SUMMED_AT_ONCE)) as piece:
             start = b.let(piece * _SUMMED_AT_ONCE)
             count = b.let(least(_SUMMED_AT_ONCE, width - start))
-            part = b.variable(neutral)
-            # Pairs of vectors halve the chain of dependent additions.
-            with b.loop(pairs := b.let(divide(count, 2 * b.lanes))) as pair:
-                columns = (start + (2 * pair + half) * b.lanes for half in (0, 1))
-                values = [value_at(column, None, step.arguments[0]) for column in columns]
-                part.set(combine(part.get(), combine(*values)))
-            with b.loop(2 * pairs, divide_up(count, b.lanes)) as rest:
-                mask = b.mask(0, count - rest * b.lanes)
-                value = value_at(start + rest * b.lanes, mask, step.arguments[0])
-                part.set(combine(part.get(), select(b, mask, value, neutral)))
-            result.set(combine(result.get(), part.get()))
+            parts = [b.variable(neutral) for _ in range(WAYS)]
+            for (column, mask), part in zip(b.vectors(count, WAYS), cycle(parts), strict=False):
+                value = value_at(start + column, mask, step.arguments[0])
+                value = value if mask is None else select(b, mask, value, neutral)
+                part.set(combine(part.get(), value))
+            result.set(combine(result.get(), reduce(combine, (part.get() for part in parts))))
         reduced = (peak if is_max else total)(b, result.get())
         if step.op == "row_mean":
             return b.let(reduced / splat(b, tirx.Cast("float32", width)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import (
@@ -11,13 +11,15 @@ from collage.kernels.codegen.builder import (
     Pointer,
     all_of,
     divide,
+    divide_up,
     dot,
     equal,
+    least,
     remainder,
     strides_of,
 )
 from collage.kernels.codegen.strided import require_stated
-from collage.kernels.codegen.vector import select, shuffle
+from collage.kernels.codegen.vector import select, shuffle, transpose
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,11 @@ class BoundDestination:
         for lane in range(b.lanes):
             with b.when(all_of() if mask is None else shuffle(b, [wanted], [lane]) > 0.0):
                 target[lane * self.strides[-1]] = shuffle(b, [vector], [lane])
+
+    def store_transposed(self, target: Pointer, count: Expr, row: Callable[[Expr], Expr]) -> None:
+        """A vector of each of at least `lanes` rows, where it is the rows that lie side by side."""
+        b = self.b
+        with b.loop(divide_up(count, b.lanes)) as tile:
+            first = b.let(least(tile * b.lanes, count - b.lanes))
+            for lane, vector in enumerate(transpose(b, [row(first + i) for i in range(b.lanes)])):
+                (target + first + lane * self.strides[-1]).store(vector)

@@ -1,11 +1,15 @@
 """Arithmetic and shuffles on vectors of floats. A Python number stands for a vector of it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from itertools import cycle
+from operator import add
 
 import numpy as np
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, word_parts
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, word_parts
 from collage.kernels.codegen.tir import tirx
+from collage.kernels.program import WAYS
 
 # Adding this rounds a float to a whole number, which is left in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -32,6 +36,14 @@ def weighted(b: Builder, weights: Iterable[float], values: Sequence[Expr]) -> Ex
     for weight, value in terms[1:]:
         result = b.let(result + value) if weight == 1 else fma(b, value, weight, result)
     return result
+
+
+def summed(b: Builder, count: Expr, term: Callable[[Expr], Expr]) -> Expr:
+    """Of so many vectors, in several chains that do not wait for each other."""
+    parts = [b.variable(splat(b, 0.0)) for _ in range(WAYS)]
+    for i, part in zip(b.unrolled(count, WAYS), cycle(parts), strict=False):
+        part.set(term(i) + part.get())
+    return b.let(reduce(add, (part.get() for part in parts)))
 
 
 def sum_of_squares(b: Builder, values: Sequence[Expr]) -> Expr:
@@ -72,7 +84,7 @@ def from_bits(b: Builder, bits: Expr) -> Expr:
 
 def converted(x: Expr, dtype: str) -> Expr:
     """Each number as another type."""
-    return tirx.Cast(_with_element(x, dtype), x)
+    return tirx.Cast(_with_element(index(x), dtype), index(x))
 
 
 def reinterpreted(x: Expr, dtype: str) -> Expr:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
     Pointer,
     all_of,
+    any_of,
     blocked_strides,
     choose,
     divide,
@@ -22,7 +24,8 @@ from collage.kernels.codegen.builder import (
     remainder,
     strides_of,
 )
-from collage.kernels.codegen.vector import select
+from collage.kernels.codegen.vector import select, transpose
+from collage.kernels.sizes import LINE
 
 FAR = 1 << 40  # past the end of any axis
 LONGEST_RESIZED = 1 << 22  # Beyond this, the host's float coordinates are inexact.
@@ -52,6 +55,21 @@ class View:
     pieces: tuple[Piece, ...]
     axis: int = 0
     cuts_blocks: bool = False  # of channels, where it is read in the host's blocked layout
+
+    @property
+    def swaps_last_axes(self) -> bool:
+        """Whether it is its rows that lie side by side, and not the elements of each."""
+        slices = self.pieces[0].slices
+        if self.pieces[1:] or not slices[1:] or slices[-1].repeat > 1:
+            return False
+        return (slices[-2].axis, slices[-2].step, slices[-2].repeat) == (len(slices) - 1, 1, 1)
+
+
+class Band(NamedTuple):
+    """Room for `LINE` rows, in whole vectors."""
+
+    start: Pointer
+    pitch: Expr
 
 
 class _BoundPiece:
@@ -87,6 +105,24 @@ class _BoundPiece:
         with b.loop(count) as column:
             into[column] = row[divide(first + column, last.repeat) * self.strides[-1]]
 
+    def copy_band(
+        self, place: Sequence[Expr], first: Expr, count: Expr, into: Pointer, pitch: Expr
+    ) -> None:
+        b, lanes = self.b, self.b.lanes
+        outer = [divide(i, along.repeat) for i, along in zip(place, self.slices, strict=False)]
+        corner = self.data.at(dot([*outer, first], self.strides))
+        rows = b.let(least(LINE, self.sizes[-2] - place[-1]))
+        with b.loop(divide_up(count, lanes)) as tile:
+            columns = [
+                corner.at(least(tile * lanes + i, count - 1) * self.strides[-1])
+                for i in range(lanes)
+            ]
+            for row, mask in b.vectors(rows):
+                for column in columns:
+                    (column + row + LINE).prefetch(cache_level=2)
+                for i, x in enumerate(transpose(b, [(own + row).load(mask) for own in columns])):
+                    (into + (row + i) * pitch + tile * lanes).store(x)
+
 
 class BoundView:
     def __init__(self, b: Builder, view: View) -> None:
@@ -112,6 +148,19 @@ class BoundView:
             row, shift = b.either(channel >= low, other, row), choose(channel >= low, own, shift)
         return row, b.let(shift)
 
+    def blocked_reader(self, place: Sequence[Expr]) -> Callable[[Expr], Expr]:
+        """Reads that row's pixels, and prefetches those of the next block of channels."""
+        b, (image, channel, y) = self._b, place
+        (row, shift), (ahead, its_shift) = (
+            self.blocked_row([image, channel + step, y]) for step in (0, b.lanes)
+        )
+
+        def read(x: Expr) -> Expr:
+            (ahead + (x >> its_shift) * b.lanes).prefetch()
+            return (row + (x >> shift) * b.lanes).load()
+
+        return read
+
     def gather_blocked_row(self, place: Sequence[Expr], into: Pointer) -> None:
         """Likewise where the pieces cut blocks: a vector has lanes from two blocks of each."""
         b, lanes, (image, channel, y) = self._b, self._b.lanes, place
@@ -127,10 +176,27 @@ class BoundView:
                     value, target = (row + divide(x, repeat) * lanes).load(mask), into + x * lanes
                     target.store(select(b, mask, value, target.load()))
 
+    def _own(self, place: Sequence[Expr]) -> list[Expr]:
+        """A row's place broadcasts: it may have more axes, and longer ones."""
+        pairs = zip(place[len(place) - len(self.sizes) + 1 :], self.sizes, strict=False)
+        return [self._b.let(choose(equal(size, 1), 0, i)) for i, size in pairs]
+
+    def row_in_band(
+        self, place: Sequence[Expr], first: Expr, count: Expr, band: Band, is_first: Expr
+    ) -> Pointer:
+        """Like `copy`, for a view that `swaps_last_axes` and rows that come in their order.
+
+        A cache line holds one element of each of `LINE` rows, so those are copied together.
+        """
+        b, (*outer, row) = self._b, self._own(place)
+        within = b.let(remainder(row, LINE))
+        with b.when(any_of(is_first, equal(within, 0))):
+            self._pieces[0].copy_band([*outer, row - within], first, count, *band)
+        return band.start.at(within * band.pitch)
+
     def copy(self, place: Sequence[Expr], first: Expr, count: Expr, into: Pointer) -> None:
-        """Part of the row at `place`, which broadcasts: it may have more axes, and longer ones."""
-        b, own = self._b, place[len(place) - len(self.sizes) + 1 :]
-        own = [b.let(choose(equal(n, 1), 0, i)) for i, n in zip(own, self.sizes, strict=False)]
+        """Part of the row at `place`."""
+        b, own = self._b, self._own(place)
         for piece, low, high in zip(self._pieces, self._bounds, self._bounds[1:], strict=False):
             if self._axis == len(own):
                 start, end = b.let(most(first, low)), least(first + count, high)

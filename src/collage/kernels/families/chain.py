@@ -1,7 +1,7 @@
 """Offers chains of element-wise nodes, softmax and normalisations, with the moves around them.
 
-The knob `blocked` says to work in the host's blocked layout. A mean over an image's pixels is
-offered in that alone, as the host would leave it for that.
+The knob `blocked` says to work in the host's blocked layout. What `images.py` adds is offered in
+that alone.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +13,8 @@ from collage.kernels.codegen.blocked_chain import BlockedChain
 from collage.kernels.codegen.chain import Chain
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
-from collage.kernels.codegen.mean import GlobalMean
 from collage.kernels.codegen.view import View
+from collage.kernels.families.images import IMAGES, image_call, is_on_images
 from collage.kernels.family import (
     Call,
     Family,
@@ -29,7 +29,6 @@ from collage.kernels.matching.blocked_view import in_blocks
 from collage.kernels.matching.blocks import follows_convolution, has_proven_blocks
 from collage.kernels.matching.destination import destination_of, with_destinations
 from collage.kernels.matching.epilogue import accesses, blocked_epilogue
-from collage.kernels.matching.pools import is_mean_of_pixels, need_unblocked_on_host
 from collage.kernels.matching.translate import Translation, is_elementwise, is_row_wise
 from collage.kernels.matching.view import moves, view_of
 from collage.kernels.program import Program
@@ -66,17 +65,9 @@ def _views(
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
-    if is_mean_of_pixels(region.nodes[0]):
-        return _mean_call(region, target)
+    if is_on_images(region):
+        return image_call(region, target.instructions)
     return (_blocked_call if knobs.get("blocked") else _plain_call)(region, target)
-
-
-def _mean_call(region: Region, target: Target) -> Call:
-    node, data = region.nodes[0], region.nodes[0].reads[0]
-    need(len(region) == 1, "it is not one mean")
-    need_unblocked_on_host(region.graph, node, target.instructions)
-    kernel = GlobalMean(shape_of(data)[1], bool(node.attributes.get("keepdims", 1)))
-    return Call(kernel, {"input": data}, {"output": only_output(region)}, frozenset({"input"}))
 
 
 def _blocked_call(region: Region, target: Target) -> Call:
@@ -130,8 +121,8 @@ def _plain_call(region: Region, target: Target) -> Call:
 
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
-    if is_mean_of_pixels(region.nodes[0]):
-        _mean_call(region, target)
+    if is_on_images(region):
+        image_call(region, target.instructions)
         return [{"blocked": 1}]
     _plain_call(region, target)
     is_near = any(follows_convolution(region.graph, node) for node in region.nodes)
@@ -160,6 +151,6 @@ def _with_residual_sums(rule: rules.Rule) -> rules.Rule:
 
 _RULE = rules.union(
     with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves))),
-    rules.op_predicate(is_mean_of_pixels),
+    IMAGES,
 )
 FAMILY = Family("chain", _RULE, _variants, _call)

@@ -1,8 +1,10 @@
-"""Offers Conv and ConvTranspose, with the element-wise nodes in front of and behind them.
+"""Offers Conv and ConvTranspose, with the element-wise nodes behind them.
 
+An activation in front, or a Concat in the host's blocks, is computed while the input is read.
 The knobs are in `conv_tuning.py`.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -17,14 +19,15 @@ from collage.kernels.codegen.conv.patches import Patches
 from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
-from collage.kernels.codegen.gemm.row_output import RowOutput
 from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.product.packed import Output
 from collage.kernels.families.conv_tuning import Problem, promising, promising_rungs
 from collage.kernels.families.tuning import direct_gemm, direct_knobs, upgraded
 from collage.kernels.family import (
     Call,
     Family,
     Knobs,
+    Operand,
     Unsupported,
     interleaved,
     need,
@@ -33,6 +36,7 @@ from collage.kernels.family import (
     supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.matching.blocked_view import joined, joined_blocks
 from collage.kernels.matching.blocks import blocked_channels, follows_convolution
 from collage.kernels.matching.depthwise import is_depthwise
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
@@ -61,6 +65,10 @@ def _problem(node: Node) -> Problem:
     )
 
 
+def _is_joined(before: Sequence[Node]) -> bool:
+    return bool(before) and before[-1].op == "Concat"
+
+
 def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     before, node, after = anchor_of(region, _OPS)
     problem, translation = _problem(node), Translation(result := node.outputs[0])
@@ -84,6 +92,10 @@ def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
 def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     before, node, after = anchor_of(region, _OPS)
     own = problem = _problem(node)
+    view, images = None, dict[str, Operand]()
+    if _is_joined(before):
+        need(knobs["blocked"], "its Concat is read only in blocks")
+        (view, images), before = joined_blocks(before, node.reads[0], isa), ()
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
     channels, filters = (knobs["blocked"] and blocked_channels(v, isa) for v in (data, result))
     if reads_blocks := knobs["blocked"] == _INPUT_ALONE:
@@ -115,25 +127,23 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     by_lines = knobs["algorithm"] == "lines"
     need(not by_lines or can_round_lines(layout, micro), "its lines cannot be rounded once")
     kind = Lines if by_lines else Tiles
-    source = kind(layout, "blocked" if "input" in blocked else "plain", program)
-    sink: Outputs | RowOutput = Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
-    if (
-        by_lines
-        and micro.is_matrix
-        and epilogue.blocked
-        and node.op == "Conv"
-        and layout.groups == 1
-    ):
-        sink = RowOutput(layout.filters, epilogue)
+    need(not view or "input" in blocked, "its groups do not fill blocks")
+    source = kind(layout, "blocked" if "input" in blocked else "plain", program, view=view)
+    by_rows = by_lines and micro.is_matrix and epilogue.blocked and node.op == "Conv"
+    sink = (
+        Output(layout.filters, epilogue)
+        if by_rows and layout.groups == 1
+        else Outputs(epilogue, problem.merged_groups(isa.lanes), own.filters)
+    )
     gather = partial(filter_gather, layout, own.channels, own.filters)
     found = channels_for(region.graph, node, knobs)
     period = pixel_depth(layout, micro) if by_lines else 0
     weights = weight_operands(matrix, micro, gather, layout.depth, isa.lanes, found, period)
     return Call(
         Gemm(source, layout.weights, micro, layout.tile, sink),
-        {"input": data, **weights, **operands},
+        {**(images or {"input": data}), **weights, **operands},
         {"output": output},
-        blocked,
+        blocked.union(images),
     )
 
 
@@ -160,6 +170,9 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
 def _winograd_variants(region: Region, problem: Problem, target: Target) -> list[Knobs]:
     tilings = promising(problem, target.instructions, target.threads)
     plain: list[Knobs] = [{**knobs, "blocked": 0} for knobs in tilings]
+    if _is_joined(anchor_of(region, _OPS)[0]):
+        is_blocked = blocked_channels(region.outputs[0], target.instructions)
+        return [{**knobs, "blocked": 1 if is_blocked else _INPUT_ALONE} for knobs in tilings]
     _call(region, plain[0], target)
     try:
         _call(region, {**plain[0], "blocked": 1}, target)
@@ -190,7 +203,7 @@ def _anchor(op: str) -> rules.Rule:
     return rules.pattern(
         rules.op(
             op,
-            rules.either(rules.anything, *activations),
+            rules.either(rules.anything, joined, *activations),
             rules.constant,
             where=lambda node: not (_is_product(node) or is_depthwise(node)),
         ),
@@ -206,7 +219,8 @@ def _is_product(node: Node) -> bool:
 def _starts_well(region: Region) -> bool:
     """An activation that is its input's only reader is better off in the kernel before it."""
     readers = region.graph.readers[region.nodes[0].reads[0].name]
-    return len(region) == 1 or (len(region.outputs) == 1 and len(readers) > 1)
+    has_no_better = _is_joined(region.nodes[:-1]) or len(readers) > 1
+    return len(region) == 1 or (len(region.outputs) == 1 and has_no_better)
 
 
 _RULE = rules.fuse(rules.union(*map(_anchor, _OPS)), is_elementwise)

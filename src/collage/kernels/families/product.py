@@ -20,7 +20,6 @@ from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
-from collage.kernels.codegen.gemm.row_output import RowOutput
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.product.direct import PixelRows
 from collage.kernels.codegen.product.packed import Output, PackedRows, schedule_for
@@ -118,12 +117,7 @@ def _packed_gemm(
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
     schedule = schedule_for(tile, isa.lanes)
     if parts == 1:
-        own = (
-            RowOutput(sink.columns, sink.epilogue, sink.destination)
-            if micro_kernel.is_matrix
-            else sink
-        )
-        kernel = Gemm(source, Weights(depth, panels, schedule), micro_kernel, tile, own)
+        kernel = Gemm(source, Weights(depth, panels, schedule), micro_kernel, tile, sink)
         gather = partial(matrix.panels, depth, [width] * panels)
         channels = channels_for(region.graph, node, knobs)
         return kernel, weight_operands(matrix, micro_kernel, gather, depth, isa.lanes, channels)

@@ -1,13 +1,13 @@
 """Views of images in the host's blocked layout: they cut and join channels, and repeat pixels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from collage.graph.graph import Graph, Value
+from collage.graph.graph import Graph, Node, Value
 from collage.kernels.codegen.view import AxisSlice, Piece, View
 from collage.kernels.family import Operand, need, shape_of
 from collage.kernels.matching.blocks import has_proven_blocks
-from collage.kernels.matching.view import moves
+from collage.kernels.matching.view import moves, view_of
 from collage.plan.machine import Isa
 
 
@@ -29,6 +29,15 @@ def _in_blocks(piece: Piece, tensor: Operand, isa: Isa) -> Piece:
     is_plain = list(piece.slices) == whole and columns.repeat.bit_count() == 1
     need(is_plain and kept, "it moves more than channels and repeated pixels")
     return replace(piece, slices=(images, AxisSlice(1, kept.start, kept.stop), rows, columns))
+
+
+def joined_blocks(nodes: Sequence[Node], value: Value, isa: Isa) -> tuple[View, dict[str, Operand]]:
+    """What `joined` has matched, as a view of whole blocks with its pieces."""
+    view, pieces = view_of("input", value, {node.name: node for node in nodes})
+    view = in_blocks(view, pieces, isa)
+    is_whole = shape_of(value)[1] % isa.lanes == 0 and not view.cuts_blocks
+    need(is_whole and all(map(moves, nodes)), "its Concat does not join whole blocks")
+    return view, {**pieces}
 
 
 def joined(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:

@@ -20,13 +20,16 @@ def is_mean_of_pixels(node: Node) -> bool:
     return node.op != "ReduceMean" or sorted(axis % 4 for axis in np.ravel(axes)) == [2, 3]
 
 
+def need_blocks_in_front(graph: Graph, node: Node, isa: Isa) -> None:
+    need(has_proven_blocks(node.reads[0], isa), "it cannot be blocked")
+    need(follows_convolution(graph, node), "its input is not in blocks")
+
+
 def need_unblocked_on_host(graph: Graph, node: Node, isa: Isa) -> None:
     """The host keeps the blocks for a pool whose channels fill them."""
+    need_blocks_in_front(graph, node, isa)
     data = node.reads[0]
-    need(has_proven_blocks(data, isa), "it cannot be blocked")
-    need(follows_convolution(graph, node), "its input is not in blocks")
-    has_spare = blocked_channels(data, isa) > shape_of(data)[1]
-    need(has_spare or node.op == "ReduceMean", "the host runs it in blocks itself")
+    need(blocked_channels(data, isa) > shape_of(data)[1], "the host runs it in blocks itself")
 
 
 def pool_of(node: Node) -> tuple[str, list[Window]]:

@@ -8,11 +8,10 @@ from collage.graph.graph import Node, Value
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.family import Operand, need, shape_of
 from collage.kernels.matching.anchor import constant_weights
-from collage.kernels.matching.blocked_view import in_blocks
+from collage.kernels.matching.blocked_view import joined_blocks
 from collage.kernels.matching.blocks import blocked_channels
 from collage.kernels.matching.depthwise import blocked_part
 from collage.kernels.matching.translate import Translation
-from collage.kernels.matching.view import moves, view_of
 from collage.kernels.matching.weights import Matrix
 from collage.plan.machine import Isa
 
@@ -68,11 +67,8 @@ def prologue_of(
         return Prologue(strides, is_gated=True), {"input": gated[0], "gate": gated[1]}
     need(strides == (1, 1), "it is strided")
     if before[-1].op == "Concat":
-        view, pieces = view_of("input", node.reads[0], {own.name: own for own in before})
-        view = in_blocks(view, pieces, isa)
-        is_whole = shape_of(node.reads[0])[1] % isa.lanes == 0 and not view.cuts_blocks
-        need(is_whole and all(map(moves, before)), "its Concat does not join whole blocks")
-        return Prologue(view=view), {**pieces}
+        view, pieces = joined_blocks(before, node.reads[0], isa)
+        return Prologue(view=view), pieces
     depthwise, inputs, _ = blocked_part(before, isa)
     is_constant = (not isinstance(operand, Value) for operand in inputs.values())
     need(all(is_constant), "its depthwise part reads other tensors")

@@ -15,6 +15,7 @@ from collage.kernels.codegen.builder import (
     Pointer,
     all_of,
     choose,
+    divide,
     divide_up,
     dot,
     equal,
@@ -32,6 +33,7 @@ from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import select, splat, transpose
+from collage.kernels.codegen.view import BoundView, View
 from collage.kernels.codegen.window import output_sizes
 from collage.kernels.program import Program
 
@@ -46,13 +48,16 @@ class Input:
     order: Literal["plain", "blocked", "channels_last"]
     prologue: Program = field(default_factory=Program)  # on each float, before padding
     zero: int = 0  # the code that pads
+    view: View | None = None  # of blocked images, which stands in for the tensor `input`
 
 
 class BoundInput:
     def __init__(self, source: Input, b: Builder, gemm: Gemm) -> None:
         self.source, self.b, self.micro_kernel = source, b, gemm.micro_kernel
         self.layout = layout = source.layout
-        self.batch, *self.sizes = b.shape("input", 2 + len(layout.axes))
+        self.view = BoundView(b, source.view) if source.view else None
+        shape = self.view.sizes if self.view else b.shape("input", 2 + len(layout.axes))
+        self.batch, *self.sizes = shape
         channels = self.sizes.pop(-1 if source.order == "channels_last" else 0)
         per_word = word_parts(word := gemm.micro_kernel.source_word)[1]
         b.require(equal(channels, layout.groups * layout.channels * per_word))
@@ -114,7 +119,10 @@ class BoundInput:
         return self.b.let(picked)
 
     def _input_row(self, run: Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
-        """A source's channel, its row's place within the channel, and whether that is inside."""
+        """A source's channel, its row's place within the channel, and whether that is inside.
+
+        The channel counts through the batch.
+        """
         b, layout = self.b, self.layout
         *pieces, channel = b.split(
             source, [*(len(a.offsets) for a in layout.outer), layout.channels]
@@ -145,9 +153,15 @@ class BoundInput:
         code = self.source.zero + self.micro_kernel.shift(b.tensor("input").dtype)
         return tirx.Broadcast(tirx.const(code, dtype), b.lanes * self.stage.per_word)
 
-    def _pixel_reader(self, run: Run, channel: Expr, pixel: Expr) -> Callable[[Expr], Expr]:
-        """Reads a vector of channels at each pixel from this one on."""
-        lanes, plane = self.b.lanes, self.b.let(prod(self.sizes))
+    def _pixel_reader(
+        self, run: Run, channel: Expr, place: Expr, first: Expr
+    ) -> Callable[[Expr], Expr]:
+        """Reads a vector of channels at each pixel of a row, from the `first` on."""
+        if self.view:
+            own, y = channel - run.image * self.view.sizes[1], divide(place, self.sizes[-1])
+            in_view = self.view.blocked_reader([run.image, self.b.let(own), self.b.let(y)])
+            return lambda column: in_view(first + column)
+        lanes, plane, pixel = self.b.lanes, self.b.let(prod(self.sizes)), self.b.let(place + first)
         if self.source.order == "channels_last":
             depth, micro = self.layout.channels, self.micro_kernel
             word = (run.image * (plane - 1) + pixel) * depth + channel
@@ -164,7 +178,7 @@ class BoundInput:
     def _copy_row(self, run: Run, source: Expr, position: Expr, row: Row, columns: Expr) -> None:
         b, first = self.b, self._first_column(run)
         channel, place, inside = self._input_row(run, source, position)
-        read = self._pixel_reader(run, channel, b.let(place + first))
+        read = self._pixel_reader(run, channel, place, first)
         low = b.let(least(columns, most(0, 0 - first)))
         high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
         with b.loop(low, high) as column:

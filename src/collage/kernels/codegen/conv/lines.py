@@ -86,7 +86,9 @@ class _BoundLines(BoundInput):
         if shares_lines(layout, micro):
             (axis,) = layout.outer
             self.step, self.taps = axis.step, [tap - axis.offsets[0] for tap in axis.offsets]
-        self.is_in_place = source.order == "blocked" and shares_lines(layout, micro)
+        self.is_in_place = (
+            source.order == "blocked" and not source.view and shares_lines(layout, micro)
+        )
         self.phases = sorted({tap % self.step for tap in self.taps})
 
         grid = self.grid if layout.outer else [self.grid[0], 1, self.grid[1]]

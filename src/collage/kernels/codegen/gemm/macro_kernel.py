@@ -82,16 +82,27 @@ class MacroKernel:
         return rounded_rows(self.b, self.micro_kernel, self.tile, rows, is_new)
 
     def pack_panels(
-        self, into: Pointer, depth: Expr, columns: Expr, matrix: Pointer, stride: Expr
+        self,
+        into: Pointer,
+        rows: Expr,
+        columns: Expr,
+        matrix: Pointer,
+        stride: Expr,
+        depth: Expr = None,
     ) -> None:
-        """Pack a right matrix of floats that is not constant, from rows that are `stride` apart."""
+        """Pack a right matrix of floats that is not constant, from rows that are `stride` apart.
+
+        Rows of zeros fill it up to `depth`.
+        """
         b, width = self.b, self.tile.vectors * self.b.lanes
+        depth = rows if depth is None else depth
         with b.loop(depth) as row, b.loop(divide_up(columns, width)) as panel:
+            end = b.let(choose(index(row) < rows, columns, 0))
             for start in range(0, width, b.lanes):
                 source = matrix + row * stride + (column := panel * width + start)
                 (source + _ROWS_AHEAD * stride).prefetch()
                 target = into + (panel * depth + row) * width + start
-                target.store(source.load(b.mask(0, columns - column)))
+                target.store(source.load(b.mask(0, end - column)))
 
     def _nest(self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, streams: int = 1) -> None:
         b, width = self.b, tile.vectors * self.b.lanes

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from operator import add
 from typing import Protocol
@@ -10,7 +10,6 @@ from typing import Protocol
 from collage.kernels.codegen.builder import Builder, Expr, blocked_strides, dot
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Write
 from collage.kernels.codegen.gemm.tasks import Share
 from collage.kernels.codegen.gemm.units import Tile
@@ -25,24 +24,23 @@ class RowSource(Protocol):
         """A loop over the runs along the grid's last axis: their place, first row and count."""
 
 
-@dataclass(frozen=True)
 class RowOutput:
-    columns: int
-    epilogue: Epilogue
-    destination: Destination = field(default_factory=Destination)
-
-    def bind(self, b: Builder, gemm: Gemm, source: RowSource) -> "_BoundRowOutput":
-        return _BoundRowOutput(self, b, gemm.tile, source)
-
-
-class _BoundRowOutput:
-    def __init__(self, sink: RowOutput, b: Builder, tile: Tile, source: RowSource) -> None:
-        self.sink, self.b, self.tile, self.source = sink, b, tile, source
-        shape = self._place(source.grid, sink.columns)
-        self.epilogue = sink.epilogue.bind(b, shape)
-        self.destination = sink.destination.bind(b, shape)
+    def __init__(
+        self,
+        b: Builder,
+        tile: Tile,
+        source: RowSource,
+        columns: int,
+        epilogue: Epilogue,
+        destination: Destination,
+    ) -> None:
+        self.b, self.tile, self.source, self.columns = b, tile, source, columns
+        self.blocked = epilogue.blocked
+        self.are_far = [not destination.order, *(own.is_large for own in epilogue.operands)]
+        shape = self._place(source.grid, columns)
+        self.epilogue, self.destination = epilogue.bind(b, shape), destination.bind(b, shape)
         self.shape: Sequence[Expr] = self.destination.shape
-        if sink.epilogue.blocked:
+        if self.blocked:
             strides = blocked_strides(b, self.destination.strides)
             self.destination = replace(self.destination, strides=strides)
         # As [row][tensor]: the output, and then each operand.
@@ -54,7 +52,7 @@ class _BoundRowOutput:
         if self.source.has_gaps:
             with b.loop(self.source.most_rows) as row:
                 self.offsets[row * tensors] = -1
-        along = len(self.source.grid) - (not self.sink.epilogue.blocked)
+        along = len(self.source.grid) - (not self.blocked)
         with self.source.places(share) as (place, first, count):
             here = self._place(place, 0)
             starts = [b.let(dot(here, own[: len(here)])) for own in self.strides]
@@ -67,15 +65,11 @@ class _BoundRowOutput:
         targets = []
         for vector in range(self.tile.vectors):
             column = b.let(panel * width + vector * b.lanes)
-            mask = b.mask(0, self.sink.columns - column) if self.sink.columns % width else None
+            mask = b.mask(0, self.columns - column) if self.columns % width else None
             here = self._place(origin, column)
             targets.append(([self.destination.at(here), *self.epilogue.rows(here)], mask))
-        axis = 1 if self.sink.epilogue.blocked else -1
+        axis = 1 if self.blocked else -1
         to_next_panel = [b.let(width * own[axis]) for own in self.strides]
-        are_far = [
-            not self.sink.destination.order,
-            *(a.is_large for a in self.sink.epilogue.operands),
-        ]
 
         def write(row: Expr, values: Sequence[Expr]) -> None:
             offsets = [self.offsets[row * len(self.strides) + i] for i in range(len(self.strides))]
@@ -83,7 +77,7 @@ class _BoundRowOutput:
                 stores = []
                 for value, (starts, mask) in zip(values, targets, strict=True):
                     output, *operands = places = list(map(add, starts, offsets))
-                    for place in compress(map(add, places, to_next_panel), are_far):
+                    for place in compress(map(add, places, to_next_panel), self.are_far):
                         place.prefetch(cache_level=2)
                     stores.append((output, self.epilogue.apply(value, operands, 0, mask), mask))
                 for store in stores:
@@ -95,4 +89,4 @@ class _BoundRowOutput:
         pass
 
     def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
-        return [row[0], column, *row[1:]] if self.sink.epilogue.blocked else [*row, column]
+        return [row[0], column, *row[1:]] if self.blocked else [*row, column]

@@ -5,8 +5,9 @@ packed as [tile][vector of depths][row][lane], so that a tile reads one stream.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 
 from collage.kernels.codegen.builder import (
@@ -25,8 +26,9 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.core import BoundRowSink, BoundSink, Gemm
 from collage.kernels.codegen.gemm.operands import Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.row_output import RowOutput
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.product.prologue import Prologue
@@ -158,7 +160,9 @@ class Output:
     epilogue: Epilogue
     destination: Destination = field(default_factory=Destination)
 
-    def bind(self, b: Builder, gemm: Gemm, source: BoundPackedRows) -> "BoundOutput":
+    def bind(self, b: Builder, gemm: Gemm, source: BoundPackedRows) -> BoundSink | BoundRowSink:
+        if gemm.micro_kernel.is_matrix:
+            return RowOutput(b, gemm.tile, source, self.columns, self.epilogue, self.destination)
         return BoundOutput(self, b, source)
 
 
@@ -221,16 +225,27 @@ class BoundOutput:
         ):
             offsets = [b.let((line * together + v) * lanes) for v in range(together)]
             places = [self._place(place, b.let(start + offset)) for offset in offsets]
-            tensors = ((destination.at(here), self.epilogue.rows(here)) for here in places)
-            targets = list(zip(offsets, tensors, strict=True))
+            outputs = [destination.at(here) for here in places]
+            operands = [self.epilogue.rows(here) for here in places]
+
+            def finished(i: Expr, vector: int, mask: Expr) -> Expr:
+                value = (sums + (first + i) * self.width + offsets[vector]).load()
+                moved = self.epilogue.moved(operands[vector], along, i)
+                return self.epilogue.apply(value, moved, 0, mask)
+
             for mask in self._masks(start + offsets[0]):
                 ways = self.epilogue.ways if mask is None else 1
-                for i in b.unrolled(count, ceil_div(ways, together)):
-                    for offset, (output, operands) in b.in_turns(targets, ways):
-                        moved = self.epilogue.moved(operands, along, i)
-                        value = (sums + (first + i) * self.width + offset).load()
-                        value = self.epilogue.apply(value, moved, 0, mask)
-                        destination.store(output + i * destination.strides[along], value, mask)
+                with ExitStack() as branches:
+                    if mask is None and self.sink.destination.order[-1:] == (along,):
+                        with b.when(count >= lanes):
+                            for vector, output in enumerate(outputs):
+                                own = partial(finished, vector=vector, mask=None)
+                                destination.store_transposed(output, count, own)
+                        branches.enter_context(b.otherwise())
+                    for i in b.unrolled(count, ceil_div(ways, together)):
+                        for vector in b.in_turns(range(together), ways):
+                            target = outputs[vector] + i * destination.strides[along]
+                            destination.store(target, finished(i, vector, mask), mask)
 
     def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:
         return [row[0], column, *row[1:]] if self.blocked else [*row, column]

@@ -63,12 +63,9 @@ class BoundPrologue:
             self._depthwise.run(block, place, count, store, fetches_next_block=True)
             return
         if self._view:
-            (row, shift), (ahead, its_shift) = (
-                self._view.blocked_row([place[0], (block + i) * b.lanes, place[1]]) for i in (0, 1)
-            )
+            read = self._view.blocked_reader([place[0], block * b.lanes, place[1]])
             with b.loop(count) as i:
-                (ahead + ((place[2] + i) >> its_shift) * b.lanes).prefetch()
-                store(i, (row + ((place[2] + i) >> shift) * b.lanes).load())
+                store(i, read(place[2] + i))
             return
         strides = blocked_strides(b, strides_of(b, self._sizes))
         pixel = [i * stride for i, stride in zip(place[1:], prologue.strides, strict=True)]
