@@ -53,14 +53,14 @@ class Comparison:
         return host.seconds / own.seconds
 
     def with_engines_of(self, earlier: "Comparison") -> "Comparison":
-        """For a race against the host alone. The others keep their pace beside the host."""
+        """For a race against the host alone. The others keep their pace, and its uncertainty."""
         host, own = self.engines[0], self.speedup
 
         def carried(entry: Entry) -> Entry:
             if entry.seconds is None or host.seconds is None:
                 return entry
-            pace = earlier.pace(entry.name)
-            speedup = Ratio(own.value / pace, own.low / pace, own.high / pace)
+            pace, (low, high) = earlier.pace(entry.name), _spread(entry.speedup)
+            speedup = Ratio(own.value / pace, own.low / pace * low, own.high / pace * high)
             return replace(entry, seconds=host.seconds / pace, speedup=speedup)
 
         engines = [host, *map(carried, earlier.engines[1:])]
@@ -72,3 +72,8 @@ class Comparison:
         return self.crowding > CROWDED or (
             not 1 - _BUSY < self.noise.value < 1 + _BUSY or self.noise.high > 1.5 * self.noise.low
         )
+
+
+def _spread(ratio: Ratio | None) -> tuple[float, float]:
+    """The ends of its interval, as multiples of its value."""
+    return (ratio.low / ratio.value, ratio.high / ratio.value) if ratio else (1, 1)

@@ -118,7 +118,7 @@ def confirm(
             "faults": [(_stored(c), why.reason, why.kind) for c, why in verdict.faults.items()],
         }
         runner.cache.put("race", key, subject := f"{len(graph.nodes)} nodes", record)
-        if budgeted and not earlier:
+        if budgeted and contest.raced_engines:
             runner.cache.put("engines", engines_key, subject, record["comparison"])
     return verdict
 
@@ -149,6 +149,7 @@ class _Contest:
         self._plans: dict[str, Placed] = {}
         self._faults: dict[Candidate, Invalid] = {}
         self._probes = 0
+        self.raced_engines = True  # and did not take their figures from an earlier race
 
     @property
     def was_starved(self) -> bool:
@@ -168,7 +169,7 @@ class _Contest:
             times, earlier = self._first_leg(decides=True), None
         if not obey and self._enter_faster_engine(times):
             times = self._first_leg(decides=True)
-        is_settled = True
+        is_settled, self.raced_engines = True, not earlier
         if not obey:
             times, is_settled = settle(judge, self._racing, runner, times, self._handicaps(times))
         handicaps = self._handicaps(times)

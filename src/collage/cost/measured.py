@@ -17,14 +17,16 @@ from collage.runtime.ort import Feeds
 
 Work = tuple[str, int]  # a backend, and a region's heaviest node
 
-# The least share of the model's time for which a kernel's first, second and further variants are
+# The least share of the model's time for which a kernel's first, second and later variants are
 # measured, and an engine's region. A rung's first variant counts as a second.
-_KERNEL_SHARES = (0.001, 0.005, 0.012)
+_KERNEL_SHARES = (0.001, 0.005, 0.012, 0.02, 0.03, 0.045, 0.06)
 _ENGINE_SHARE = 0.1
 _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
 _RUNG_LEAD = 1.15
+_FAR_BEHIND = 1.3  # times a rival's time. No further variant makes up for that.
 # What measuring a kernel is expected to save of its layer's time: as the first of its precision,
-# and as another variant. A trial takes seconds, so its layers must promise a share of the whole.
+# and as another variant, less for the later ones. A trial takes seconds, so its layers must promise
+# a share of the whole.
 _FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.004
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
@@ -109,7 +111,7 @@ class MeasuredEstimator:
         """The budget goes where the time is, and where a kernel has a chance."""
         first = instances[0]
         rank, region = self._rank(first), first.region
-        if self._share(instances) < _KERNEL_SHARES[min(rank + bool(first.rung), 2)]:
+        if self._share(instances) < _KERNEL_SHARES[: rank + bool(first.rung) + 1][-1]:
             return _TOO_SMALL
         own = (c for c in self._ratios if c.region == region and _is_alike(c, first))
         tried = [self._ratios[candidate] for candidate in own]
@@ -118,7 +120,17 @@ class MeasuredEstimator:
         is_part = enclosing[_work(first)] > len(region)
         if rank and is_part:
             return Unknown("a larger region with the same work is tuned instead", settled=True)
-        return _HOPELESS if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2) else None
+        if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2):
+            return _HOPELESS
+        return _HOPELESS if rank and self._is_far_behind(first) else None
+
+    def _is_far_behind(self, candidate: Candidate) -> bool:
+        """Whether its backend's algorithm is, among this region's kernels of the same precision."""
+        best: dict[tuple[str, object], float] = defaultdict(lambda: math.inf)
+        for other, ratio in self._ratios.items():
+            if (other.region, other.rung) == (candidate.region, candidate.rung):
+                best[_algorithm(other)] = min(best[_algorithm(other)], ratio)
+        return _FAR_BEHIND * min(best.values(), default=0) < best[_algorithm(candidate)] < math.inf
 
     def _is_outclassed(self, candidate: Candidate, rank: int) -> bool:
         """A layer that has a faster rung seldom stays exact. A rung that is no faster is no use."""
@@ -160,8 +172,9 @@ class MeasuredEstimator:
     def _is_worth_a_trial(self, pending: Iterable[Instances]) -> bool:
         gains: dict[Work, float] = defaultdict(float)
         for candidate in chain(*pending):
-            is_first = not self._rank(candidate) and candidate not in self._ratios
-            gain = (_FIRST_GAIN if is_first else _FURTHER_GAIN) * self._share([candidate])
+            rank = 1 if candidate in self._ratios else self._rank(candidate)
+            gain = _FURTHER_GAIN / max(rank / 2, 1) if rank else _FIRST_GAIN
+            gain *= self._share([candidate])
             gains[_work(candidate)] = max(gains[_work(candidate)], gain)
         return sum(gains.values()) >= _WORTH_A_TRIAL
 
@@ -179,6 +192,10 @@ class MeasuredEstimator:
 
 def _is_alike(one: Candidate, other: Candidate) -> bool:
     return (one.backend, one.rung) == (other.backend, other.rung)
+
+
+def _algorithm(candidate: Candidate) -> tuple[str, object]:
+    return candidate.backend, dict(candidate.variant).get("algorithm")
 
 
 def _work(candidate: Candidate) -> Work:

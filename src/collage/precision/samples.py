@@ -1,13 +1,12 @@
 """Shares the samples out: a few are timed, more calibrate, and the others are held out to judge."""
 
-import hashlib
 import math
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from collage.confirm.regions import hash_of
 from collage.errors import InputError
 from collage.graph.graph import Graph
 from collage.graph.work import operations
@@ -30,7 +29,7 @@ class Split:
 
 def distinct(samples: Sequence[Feeds]) -> list[Feeds]:
     """A copy of a calibrating sample would be no test."""
-    found = {hashlib.sha256(pickle.dumps(sorted(f.items()))).digest(): f for f in samples}
+    found = {hash_of([feeds]): feeds for feeds in samples}
     if len(found) < FEWEST:
         raise InputError(
             f"--accuracy needs at least {FEWEST} different samples, and has {len(found)}: pass "
