@@ -61,6 +61,23 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
     assert [costs[candidate] for candidate in fast] == [Seconds(0.5)] * 2
 
 
+def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path, monkeypatch):
+    graph, feeds = chain_of(["Sin"], tmp_path)
+    prices = {"direct": 0.5, "close": 0.6, "far": 0.9}
+    names = ["direct", "close", "far", "close", "far"]
+    kernels = [on_tvm(graph, 0, (("algorithm", x), ("rank", i))) for i, x in enumerate(names)]
+
+    def trial(entries):
+        return [(c, Seconds(prices[c.variant[0][1]])) for each, _ in entries for c in each]
+
+    with estimator_for(graph, feeds, budget=600) as estimator:
+        estimator._trials.host_seconds = [1.0]
+        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
+        monkeypatch.setattr(estimator._trials, "_trial", trial)
+        costs = dict(estimator.estimate(kernels))
+    assert [type(costs[kernel]) for kernel in kernels] == [*[Seconds] * 4, Unknown]
+
+
 @pytest.mark.parametrize(
     ("prices", "again"),
     [

@@ -8,7 +8,7 @@ import pytest
 
 import collage
 from collage.graph.extract import whole_model
-from collage.graph.fused import fused_again
+from collage.graph.fused import fused_again, with_layers_apart
 from collage.graph.host import literal_session, with_outputs
 from collage.graph.prepare import open_model, prepare
 from tests.nets import Net, noise, on_host
@@ -183,3 +183,18 @@ def test_a_pin_and_its_plan_still_name_the_fused_op(tmp_path):
     assert "rewritten" not in json.loads((tmp_path / "plan.json").read_text())
     collage.build(model, tmp_path / "plan.json").save(tmp_path / "bundle")
     assert "SkipLayerNormalization" in fused_ops(onnx.load(tmp_path / "bundle/model.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("layer", "op", "is_whole"),
+    [
+        (attention, "Attention", False),
+        (skip("SkipLayerNormalization", 2, "y"), "SkipLayerNormalization", True),
+    ],
+)
+def test_an_op_with_several_products_is_priced_in_parts(layer, op, is_whole, tmp_path):
+    model = open_model(model_with(layer), tmp_path)
+    graph = prepare(model, [sample(2, 9)], threads=1, freeze=False, rewrite=True)
+    priced = fused_again(with_layers_apart(whole_model(graph)))
+    assert (op in {node.op_type for node in priced.graph.node}) == is_whole
+    assert op in {node.op_type for node in fused_again(whole_model(graph)).graph.node}

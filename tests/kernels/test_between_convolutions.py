@@ -3,18 +3,26 @@
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import collage
+from collage.graph.host import replace_all
+from collage.kernels.codegen.resize import COORDINATES
+from collage.kernels.matching import pools
 from collage.plan.machine import this_isa
+from collage.runtime.manifest import read_manifest
+from collage.runtime.steps import load_steps
 from collage.search.offers import Offers
 from collage.search.prune import pruned
-from tests.kernels.harness import assert_agrees, backend_for, kernel
+from tests.kernels.harness import assert_agrees, backend_for, kernel, reference
 from tests.nets import Net, graph_of, noise, on_host
 
 BLOCK = this_isa().block
 pytestmark = pytest.mark.skipif(not BLOCK, reason="the host has no blocked layout here")
 PLACING = {"backends": "tvm", "strategy": "greedy", "estimator": "mock", "pin": {"Conv": "ort"}}
 NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+SIZES = st.tuples(st.integers(1, 40), st.integers(1, 40))
 
 
 def conv(net, x, blocks, stride=1):
@@ -58,6 +66,20 @@ def joined_across_blocks(net, x):
     return net.Concat(conv(net, x, 1.5), coarse, part, axis=1)
 
 
+def normalized(blocks, groups=0):
+    """As exporters write it, around a mean that is far from zero."""
+
+    def layer(net, x):
+        y, count = net.Add(conv(net, x, blocks), 8.0), groups or blocks * BLOCK
+        factors = noise(count), noise(count, seed=1)
+        if not groups:
+            return net.Relu(net.InstanceNormalization(y, *factors, epsilon=0.5))
+        grouped = net.InstanceNormalization(net.Reshape(y, [0, groups, -1]), *factors, epsilon=0.5)
+        return net.Tanh(net.Mul(net.Reshape(grouped, net.Shape(y)), noise(blocks * BLOCK, 1, 1)))
+
+    return layer
+
+
 def pooled(op, blocks=1.5, **attributes):
     def layer(net, x):
         return net.Neg(getattr(net, op)(conv(net, x, blocks), kernel_shape=[2, 3], **attributes))
@@ -73,6 +95,7 @@ def pooled(op, blocks=1.5, **attributes):
         (masked, "mul"),
         (averaged, "reducemean"),
         (tripled, ""),
+        (lambda net, x: net.GlobalAveragePool(conv(net, x, 2)), "globalaveragepool"),
         (lambda net, x: joined(net, x, start=3), "concat"),
         (with_spare_channels, "mul globalaveragepool"),
         (joined_across_blocks, "concat"),
@@ -104,8 +127,85 @@ def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
         np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize("variant", [0, 1])
-def test_a_pointwise_layer_reads_the_pieces_of_a_concat(variant):
+@pytest.mark.parametrize(("blocks", "groups"), [(2, 0), (3, 4), (4, 2), (2, 1)])
+def test_a_normalization_keeps_the_blocks(blocks, groups, tmp_path):
+    net = Net()
+    x = net.input("x", noise(1, 2 * BLOCK, 6, 8), ["batch", 2 * BLOCK, "height", "width"])
+    model = net.model(normalized(blocks, groups)(net, x))
+    plan = collage.partition(model, inputs=net.feeds, **PLACING)
+    (region,) = (r for r in plan.regions if "instancenormalization" in str(r.nodes))
+    assert region.backend == "tvm" and region.variant == {"blocked": 1}
+    collage.build(model, plan).save(tmp_path)
+    bundled = onnx.load(tmp_path / "model.onnx", load_external_data=False)
+    assert [node.op_type for node in bundled.graph.node].count("ReorderOutput") == 1
+    for node in bundled.graph.node:  # The kernel itself must answer.
+        replace_all(node.attribute, (a for a in node.attribute if a.name != "plain_model"))
+    onnx.save(bundled, tmp_path / "model.onnx")
+    steps = read_manifest(tmp_path).steps
+    run = load_steps(tmp_path, steps, steps[0].outputs, threads=2)
+    sizes = [(1, 6, 8), (3, 1, 1), (2, 70, 54)]
+    inputs = [{"x": noise(batch, 2 * BLOCK, *pixels)} for batch, *pixels in sizes]
+    assert_agrees(lambda x: run(x)[0], [(x, reference(model, x)) for x in inputs], 2e-5)
+
+
+def test_a_group_normalization_is_one_op_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(pools, "follows_convolution", lambda *_: True)
+    net, channels = Net(opset=21), 3 * BLOCK
+    x = net.input("x", noise(2, channels, 19, 23), [None, channels, None, None])
+    factors = noise(channels), noise(channels, seed=1)
+    model = net.model(net.GroupNormalization(x, *factors, num_groups=4))
+    with kernel(model, net.feeds, "chain") as run:
+        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], 2e-6)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *({"mode": "linear", "coordinate_transformation_mode": mode} for mode in COORDINATES),
+        NEAREST,
+    ],
+)
+def test_a_resize_to_sizes_that_each_call_states(form):
+    net, channels = Net(), 2 * BLOCK
+    x = net.input("x", noise(1, channels, 5, 7), [None, channels, None, None])
+    model = net.model(
+        net.Resize(x, "", "", net.input("sizes", np.int64([1, channels, 9, 9])), **form)
+    )
+    larger_batch = {"x": net.feeds["x"], "sizes": np.int64([2, channels, 9, 9])}
+    with kernel(model, net.feeds, "chain") as run:
+
+        @settings(max_examples=60)
+        @given(st.integers(1, 2), SIZES, SIZES)
+        def agrees(batch, old, new):
+            feeds = {"x": noise(batch, channels, *old), "sizes": np.int64([batch, channels, *new])}
+            np.testing.assert_allclose(run(feeds), on_host(model, feeds)[0], atol=1e-5, strict=True)
+
+        agrees()
+        with pytest.raises(Exception, match="declined"):
+            run(larger_batch)
+
+
+@pytest.mark.parametrize("scales", [(2, 2), (0.7, 2.3), (1, 4)])
+def test_a_linear_resize_by_scales_takes_an_epilogue(scales):
+    net, channels = Net(), 3 * BLOCK // 2
+    x = net.input("x", noise(1, channels, 5, 7), [None, channels, None, None])
+    y = net.Resize(x, "", np.float32([1, 1, *scales]), mode="linear")
+    model = net.model(net.Sigmoid(net.Add(y, noise(channels, 1, 1))))
+    inputs = [{"x": noise(n, channels, *size)} for n, *size in [(1, 5, 7), (2, 2, 1), (1, 60, 43)]]
+    with kernel(model, net.feeds, "chain") as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "taps", "stride", "variant", "tolerance"),
+    [
+        ("product", 1, 1, 0, 2e-6),
+        ("product", 1, 1, 1, 2e-6),
+        ("conv", 3, 1, 0, 3e-5),
+        ("conv", 3, 2, 0, 3e-5),
+    ],
+)
+def test_a_layer_reads_the_pieces_of_a_concat(family, taps, stride, variant, tolerance):
     def feeds_for(batch, height, width):
         shapes = {"x": (3, 2), "coarse": (1, 1), "y": (2, 2)}
         return {k: noise(batch, c * BLOCK, n * height, n * width) for k, (c, n) in shapes.items()}
@@ -117,10 +217,11 @@ def test_a_pointwise_layer_reads_the_pieces_of_a_concat(variant):
     )
     fine = net.Resize(coarse, "", np.float32([1, 1, 2, 2]), **NEAREST)
     whole = net.Concat(net.Slice(x, [BLOCK], [3 * BLOCK], [1]), fine, y, axis=1)
-    model = net.model(net.Relu(net.Conv(whole, noise(2 * BLOCK, 5 * BLOCK, 1, 1))))
+    weights, pads = noise(2 * BLOCK, 5 * BLOCK, taps, taps), [taps // 2] * 4
+    model = net.model(net.Relu(net.Conv(whole, weights, pads=pads, strides=[stride] * 2)))
     inputs = [feeds_for(*sizes) for sizes in [(1, 3, 4), (3, 1, 1), (2, 19, 23)]]
-    with kernel(model, net.feeds, "product", variant) as run:
-        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], 2e-6)
+    with kernel(model, net.feeds, family, variant) as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], tolerance)
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])

@@ -50,6 +50,11 @@ def test_in_the_hosts_blocks(axes, size):
     check(axes, 32, 1, size)
 
 
+@pytest.mark.parametrize("size", [0, 3, 9])
+def test_padding_that_is_wider_than_the_image(size):
+    check([(3, 1, 1, 1, 1), (5, 2, 1, 6, 7)], 32, 1, size)
+
+
 @pytest.mark.parametrize("isa", runnable_isas())
 def test_a_long_filter_at_each_vector_width(isa):
     check([(31, 1, 1, 15, 15)], 6, 1, 50, isa)

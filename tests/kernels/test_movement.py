@@ -65,6 +65,17 @@ def test_a_normalisation_between_transposes():
     check(net, y, "chain", {"x": noise(2, 21, 700)})
 
 
+@pytest.mark.parametrize("order", [[0, 2, 3, 1], [0, 1, 3, 2]])
+def test_rows_that_are_columns_of_the_input_come_in_bands(order):
+    """Bands end at a task's edge, at the end of an axis, and in long rows at a piece's."""
+    net = Net()
+    x = net.Transpose(net.input("x", noise(1, 5, 3, 20), [None] * 4), perm=order)
+    y = net.Mul(net.Tanh(x), net.input("y", noise(1, 1, 1, 1), [None, None, None, 1]))
+    shapes = [(2, 9, 7, 45), (1, 1100, 2, 17), (1, 2, 1100, 33), (2, 3, 1, 1), (1, 4, 2, 0)]
+    later = [{"x": noise(*shape), "y": noise(1, 1, 1, 1)} for shape in shapes]
+    check(net, y, "chain", *later, {"x": noise(1, 9, 9, 1), "y": noise(2, 1, 37, 1)})
+
+
 def test_a_resize_alone_in_its_older_form():
     net = Net()
     x = net.input("x", noise(1, 3, 5, 7), [None] * 4)

@@ -34,6 +34,7 @@ _WORTH_REPAIRING = 1.05  # times the saving of the best cover that passed
 _PROBES = range(8, 32)  # for one repair: as many whatever the budget, and at most
 
 Placed = list[Candidate]  # a cover, less what the host runs
+Built = Mapping[frozenset[Candidate], Contender]  # by what is placed
 
 
 class Proposer(Protocol):
@@ -81,12 +82,14 @@ def confirm(
     tolerance: float,
     obey: bool,
     budgeted: Collection[str] = (),
+    built: Built | None = None,
 ) -> Verdict:
     """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right.
 
     A clear win on a quiet machine is remembered, and not raced again. A cover with rungs has
     been scored already, so its `budgeted` outputs only have to be sound. Under another budget, one
-    that is far ahead of where the engines stood then does not race them again.
+    that is far ahead of where the engines stood then does not race them again. What is
+    `built` already is not built again.
     """
     graph, runner = workload.graph, workload.runner
     contexts = [runner.context(name) for name in runner.backends]
@@ -96,7 +99,7 @@ def confirm(
         placed = [_restored(graph, entry) for entry in known["placed"]]
         return Verdict(
             placed,
-            build_contender("plan", graph, placed, runner),
+            (built or {}).get(frozenset(placed)) or build_contender("plan", graph, placed, runner),
             Comparison.from_json(known["comparison"]),
             [*known["notes"], "The race's figures are from the cache of an earlier run."],
             {
@@ -104,7 +107,7 @@ def confirm(
                 for entry, reason, *kind in known["faults"]
             },
         )
-    contest = _Contest(workload, proposer, tolerance, budgeted)
+    contest = _Contest(workload, proposer, tolerance, budgeted, built or {})
     engines_key = digest(subject_of(workload), contexts, tolerance)
     earlier = runner.cache.get("engines", engines_key) if budgeted and not obey else None
     verdict = contest.run(covers, obey=obey, earlier=earlier and Comparison.from_json(earlier))
@@ -138,11 +141,17 @@ def _restored(graph: Graph, stored: Any) -> Candidate:
 
 class _Contest:
     def __init__(
-        self, workload: Workload, proposer: Proposer, tolerance: float, budgeted: Collection[str]
+        self,
+        workload: Workload,
+        proposer: Proposer,
+        tolerance: float,
+        budgeted: Collection[str],
+        built: Built,
     ) -> None:
         self._workload, self._proposer, self._budgeted = workload, proposer, budgeted
         self._graph, self._runner = graph, runner = workload.graph, workload.runner
-        host = build_contender(HOST, graph, [], runner)
+        self._at_hand = built
+        host = self._build(HOST, [])
         self._judge = Judge(host, workload.cases, runner, tolerance)
         self._racing = Racing(self._judge, representatives(graph, workload.samples), runner)
         self._built = {HOST: host}
@@ -185,6 +194,11 @@ class _Contest:
     def _standing(self) -> list[str]:
         return [name for name in self._plans if name not in self._judge.problems]
 
+    def _build(self, name: str, placed: Placed) -> Contender:
+        if known := self._at_hand.get(frozenset(placed)):
+            return replace(known, name=name)
+        return build_contender(name, self._graph, placed, self._runner)
+
     def _enter(self, placed: Placed) -> bool:
         """Whether it is new, and passes."""
         if not placed or set(placed) in map(set, self._plans.values()):
@@ -194,8 +208,7 @@ class _Contest:
         self._runner.progress(f"Building {name}")
         try:
             budgeted = self._budgeted if any(candidate.rung for candidate in placed) else ()
-            contender = build_contender(name, self._graph, placed, self._runner)
-            self._built[name] = replace(contender, budgeted=budgeted)
+            self._built[name] = replace(self._build(name, placed), budgeted=budgeted)
         except JobFailed as failure:
             self._judge.disqualify(name, failure)
             return False

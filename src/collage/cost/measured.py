@@ -28,6 +28,7 @@ _FAR_BEHIND = 1.3  # times a rival's time. No further variant makes up for that.
 # and as another variant, less for the later ones. A trial takes seconds, so its layers must promise
 # a share of the whole.
 _FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.004
+_USUAL_TRIAL = 4.0  # seconds. A longer one must promise more.
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
@@ -176,12 +177,13 @@ class MeasuredEstimator:
             gain = _FURTHER_GAIN / max(rank / 2, 1) if rank else _FIRST_GAIN
             gain *= self._share([candidate])
             gains[_work(candidate)] = max(gains[_work(candidate)], gain)
-        return sum(gains.values()) >= _WORTH_A_TRIAL
+        return sum(gains.values()) >= _WORTH_A_TRIAL * max(self._trials.longest / _USUAL_TRIAL, 1)
 
     def _play_off(self, kernels: Sequence[Instances]) -> Priced:
         """The least of many noisy prices is often a lucky one, so the close ones run again."""
         for _ in range(_PLAYOFFS):
             weighty = [each for each in kernels if self._share(each) >= _KERNEL_SHARES[1]]
+            weighty = [each for each in weighty if not self._is_outclassed(each[0], rank=2)]
             pending = finalists(weighty, self._trials.prices, self._trials.on_host)
             while self._is_worth_a_trial(pending) and self._trials.has_time():
                 priced, pending = self._trials.next_kernels(

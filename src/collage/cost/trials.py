@@ -43,7 +43,7 @@ class Trials:
         self._graph, self._runner = graph, runner
         self._samples, self._sample_count = representatives(graph, samples), len(samples)
         self.prices: dict[str, list[float]] = defaultdict(list)  # each measured for a kernel
-        self._longest_trial = 0.0
+        self.longest = 0.0  # seconds of a trial
         self._started = time.monotonic()
 
     @cached_property
@@ -68,12 +68,12 @@ class Trials:
 
     def has_time(self) -> bool:
         """For one more trial, and then for checking, building and racing the best plans."""
-        if not self._longest_trial:  # Without any trial there is no plan to keep time for.
+        if not self.longest:  # Without any trial there is no plan to keep time for.
             return self._runner.seconds_left > 0
         passes = 10 * self.total + 20 * self.total * len(self._samples) / self._sample_count
-        afterwards = 20 + 2.5 * self._longest_trial + passes
+        afterwards = 20 + 2.5 * self.longest + passes
         reserve = min(afterwards, 0.55 * (self._runner.deadline - self._started))
-        return self._runner.seconds_left > reserve + self._longest_trial
+        return self._runner.seconds_left > reserve + self.longest
 
     def next_kernels(self, pending: list[Instances], doing: str) -> tuple[Priced, list[Instances]]:
         """The results of as many trials as run at once, and the kernels that are left."""
@@ -146,12 +146,12 @@ class Trials:
 
     def _timed(self, job: Callable[[int], T]) -> T:
         timing = self._runner.timer.fairly(job, self._patience())
-        self._longest_trial = max(self._longest_trial, timing.seconds)
+        self.longest = max(self.longest, timing.seconds)
         return timing.result
 
     def _patience(self) -> float:
         """After this long a trial counts as hung."""
-        return max(self._runner.seconds_left / 3, 10 + 5 * self._longest_trial + 30 * self.total)
+        return max(self._runner.seconds_left / 3, 10 + 5 * self.longest + 30 * self.total)
 
 
 def _next_trial(

@@ -71,10 +71,8 @@ def bench(
         scores: Sequence[Score] = budget.rules
         if budget.rules and budget.rules[0].output and not is_made_up:
             path, threads = Path(folder, "expected.pickle"), target.threads
-            if failure := runner.workers.write(
-                partial(write_expected, host, samples, path, threads)
-            ):
-                raise InputError(f"The model fails on the samples: pass --inputs. {failure}")
+            if why := runner.workers.write(partial(write_expected, host, samples, path, threads)):
+                raise InputError(f"The model fails on the samples: pass --inputs. {why}")
             scores = runner.workers.call(scores_of, contender, path, samples, budget, threads)
         return replace(racing.comparison(times, BUNDLE), scores=tuple(scores))
 

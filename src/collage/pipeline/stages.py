@@ -34,7 +34,7 @@ from collage.search.search import Placement, Search
 
 _MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
 _TAKE_PLAIN_OPS = {"tvm", "dnnl", "openvino", "mnn", "ort_int8", HOST}
-_FOR_ACCURACY = 0.2  # of the time, kept for measuring damage and scoring
+_FOR_ACCURACY = 0.25  # of the time, kept for measuring damage and scoring
 _CLEAR_GAIN = 1.2  # A lowered plan that is predicted so much faster need not race exact ones.
 
 
@@ -159,6 +159,7 @@ def confirmed(
         tolerance=options.tolerance,
         obey=is_told,
         budgeted=lowering.terms.budget.covered if lowering else (),
+        built=lowering.built if lowering else {},
     )
     _require_pins(search.offers.pinned, verdict)
     search.offers.refused |= verdict.faults

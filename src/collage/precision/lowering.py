@@ -9,9 +9,11 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 
-from collage.confirm.confirm import build_contender, identity_of
+from collage.confirm.confirm import Built, build_contender, identity_of
+from collage.confirm.race import Contender
 from collage.confirm.regions import subject_of
 from collage.confirm.untuned import Workload
 from collage.errors import InputError
@@ -50,6 +52,7 @@ class Lowering:
     placement: Placement | None  # None where no rung keeps to the budget, or gains
     accuracy: Accuracy
     damages: Mapping[Candidate, float]
+    built: Built  # for scoring, and of use to the race
 
 
 def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
@@ -73,6 +76,7 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
             best, scores = point, own
         else:
             ceiling = _BACK_OFF * point.damage
+        scorer.keep_only(best.cover if best else [])
         correction = min(max(used / point.damage, correction / 100), correction * 100)
     need = correction / _AIM
     if best:  # It has passed, so it needs no more than the budget.
@@ -80,7 +84,8 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
     frontier = _frontier(search, shares, scores[0], need, best)
     counts = len(terms.split.calibration), len(terms.split.held_out)
     placement = search.choose(best.cover) if best else None
-    return Lowering(terms, placement, Accuracy(tuple(scores), *counts, frontier), shares)
+    accuracy = Accuracy(tuple(scores), *counts, frontier)
+    return Lowering(terms, placement, accuracy, shares, scorer.built)
 
 
 def _used(score: Score) -> float:
@@ -110,12 +115,24 @@ class _Scorer:
         contexts = [self._runner.context(name) for name in self._runner.backends]
         samples = [*terms.split.calibration, *terms.split.held_out]
         self._subject = subject_of(workload, samples), contexts, terms.budget.rules
+        self.built: dict[frozenset[Candidate], Contender] = {}
+        self._numbers = count()
+
+    def _build(self, cover: Sequence[Candidate]) -> Contender:
+        name = f"scored {next(self._numbers)}"
+        self.built[_placed(cover)] = build_contender(name, self._graph, cover, self._runner)
+        return self.built[_placed(cover)]
+
+    def keep_only(self, cover: Sequence[Candidate]) -> None:
+        """Of the builds, this one and the host's. Each may be larger than the model."""
+        for placed in self.built.keys() - {_placed(cover), frozenset()}:
+            self._runner.workers.write(partial(shutil.rmtree, self.built.pop(placed).folder, True))
 
     @cached_property
     def _expected(self) -> Path:
         """The file of the host's outputs."""
         runner, path = self._runner, self._graph.folder / "expected.pickle"
-        host = build_contender("reference", self._graph, [], runner)
+        host = self._build([])
         job = partial(write_expected, host, self._terms.split.held_out, path, runner.target.threads)
         if failure := runner.workers.write(job):
             raise InputError(
@@ -136,21 +153,16 @@ class _Scorer:
         return scores
 
     def _measure(self, cover: Sequence[Candidate]) -> list[Score]:
-        runner, samples, name = self._runner, self._terms.split.held_out, "lowered"
-        count = sum(bool(candidate.rung) for candidate in cover)
-        runner.progress(f"Scoring {count} lowered regions on {len(samples)} held-out samples")
+        runner, samples, budget = self._runner, self._terms.split.held_out, self._terms.budget
+        rungs = sum(bool(candidate.rung) for candidate in cover)
+        runner.progress(f"Scoring {rungs} lowered regions on {len(samples)} held-out samples")
         try:
-            contender = build_contender(name, self._graph, cover, runner)
-            arguments = (
-                contender,
-                self._expected,
-                samples,
-                self._terms.budget,
-                runner.target.threads,
-            )
+            arguments = self._build(cover), self._expected, samples, budget, runner.target.threads
             return runner.workers.call(scores_of, *arguments)
         except JobFailed as failure:
             runner.progress(f"That plan fails: {failure}")
             return []
-        finally:
-            runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
+
+
+def _placed(cover: Sequence[Candidate]) -> frozenset[Candidate]:
+    return frozenset(candidate for candidate in cover if not candidate.on_host)

@@ -255,11 +255,11 @@ class Builder:
         return self._assembly(instruction, call, "memory(none)", x, y, z)
 
     def in_turn(self, x: Expr) -> Expr:
-        """The vector, once those in front of it are done. LLVM would undo `interleaved`."""
-        if not self._interleaving:
+        """The vector, once those in front of it are done. On x86, LLVM would undo `interleaved`."""
+        fits_a_register = self.lanes < 16 or "avx512f" in self.isa.features  # not so if emulated
+        if not (self._interleaving and fits_a_register and self.isa.architecture == "x86_64"):
             return x
-        register = "v" if self.isa.architecture == "x86_64" else "w"
-        call = f'asm sideeffect "", "={register},0"'
+        call = 'asm sideeffect "", "=v,0"'
         return self._assembly("in_turn", call, "memory(inaccessiblemem: readwrite)", x)
 
     def _assembly(self, name: str, call: str, effects: str, *vectors: Expr) -> Expr:
