@@ -185,7 +185,7 @@ def test_a_resize_to_sizes_that_each_call_states(form):
             run(larger_batch)
 
 
-@pytest.mark.parametrize("scales", [(2, 2), (0.7, 2.3), (1, 4)])
+@pytest.mark.parametrize("scales", [(2, 2), (0.7, 2.3), (1.1, 1.1)])
 def test_a_linear_resize_by_scales_takes_an_epilogue(scales):
     net, channels = Net(), 3 * BLOCK // 2
     x = net.input("x", noise(1, channels, 5, 7), [None, channels, None, None])

@@ -183,6 +183,12 @@ class _Profiled:
             name: position for position, node in enumerate(self._nodes) for name in node[2]
         }
         readers: dict[str, list[int]] = {}
+
+        def has_the_choice(group: list[int]) -> bool:
+            nodes = [graph.nodes[index] for index in group]
+            is_layer = group in by_name.values() and any(node.op == "Conv" for node in nodes)
+            return is_layer or all(map(_may_be_blocked, nodes))
+
         for position, (_, inputs, outputs) in reversed(list(enumerate(self._nodes))):
             sources = [self._nodes[producers[name]][0] for name in inputs if name in producers]
             before = [origins[producers[name]] for name in inputs if name in producers]
@@ -192,7 +198,7 @@ class _Profiled:
             plain = {"ReorderInput": before, "ReorderOutput": behind}.get(self._ops[position], [])
             choices = [
                 origins[position],
-                *(own for own in plain if all(_may_be_blocked(graph.nodes[i]) for i in own)),
+                *(own for own in plain if has_the_choice(own)),
                 *(by_name.get(source) for source in sources),
                 *behind,
                 *before,

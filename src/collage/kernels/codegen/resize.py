@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
+    all_of,
+    any_of,
     choose,
     divide_up,
     equal,
@@ -46,7 +48,8 @@ class Resize:
         new, scales = self._sizes(b, batch, old)
         b.require(equal(channels, blocks * b.lanes), *(size > 0 for size in (*old, *new)))
         b.require(*(size < LONGEST_RESIZED for size in (*old, *new)))
-        tall, wide = zip(scales, old, new, strict=True)
+        is_copy = b.let(all_of(*map(equal, old, new)))  # The host then ignores the scales.
+        tall, wide = ((*own, is_copy) for own in zip(scales, old, new, strict=True))
         (height, width), shape = new, [batch, channels, *new]
         epilogue = self.epilogue.bind(b, shape)
         columns, weights = b.allocate("int64", 2 * width), b.allocate("float32", 2 * width)
@@ -94,13 +97,13 @@ class Resize:
         return new, [b.let(converted(n, "float32") / o) for n, o in zip(new, lengths, strict=True)]
 
     def _neighbours(
-        self, b: Builder, position: Expr, scale: Expr, old: Expr, new: Expr
+        self, b: Builder, position: Expr, scale: Expr, old: Expr, new: Expr, is_copy: Expr
     ) -> list[tuple[Expr, Expr]]:
         """The inputs on either side of an output, each with its weight."""
         x, *lengths = (b.let(converted(n, "float32")) for n in (position, old, new))
-        place = COORDINATES[self.coordinates](x, scale, *lengths)
+        place = choose(is_copy, x, COORDINATES[self.coordinates](x, scale, *lengths))
         place = b.let(tirx.min(tirx.max(place, 0.0), lengths[0] - 1.0))
         first = b.let(converted(place, "int64"))
-        is_last = equal(first, old - 1)  # An infinity there must not meet a weight of 0.
-        weight = b.let(choose(is_last, tirx.const(0.5), place - converted(first, "float32")))
-        return [(first, b.let(1.0 - weight)), (b.let(least(first + 1, old - 1)), weight)]
+        is_alone = b.let(any_of(is_copy, equal(first, old - 1)))  # No infinity meets a weight of 0.
+        weight = b.let(choose(is_alone, tirx.const(0.5), place - converted(first, "float32")))
+        return [(first, b.let(1.0 - weight)), (b.let(choose(is_alone, first, first + 1)), weight)]
