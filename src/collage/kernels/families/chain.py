@@ -149,8 +149,5 @@ def _with_residual_sums(rule: rules.Rule) -> rules.Rule:
     return rules.Rule(offers)
 
 
-_RULE = rules.union(
-    with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves))),
-    IMAGES,
-)
+_RULE = rules.union(with_destinations(_with_residual_sums(rules.cones(is_row_wise, moves))), IMAGES)
 FAMILY = Family("chain", _RULE, _variants, _call)

@@ -37,6 +37,7 @@ def joined_blocks(nodes: Sequence[Node], value: Value, isa: Isa) -> tuple[View, 
     view = in_blocks(view, pieces, isa)
     is_whole = shape_of(value)[1] % isa.lanes == 0 and not view.cuts_blocks
     need(is_whole and all(map(moves, nodes)), "its Concat does not join whole blocks")
+    need(not any(piece.is_constant for piece in pieces.values()), "its input is constant")
     return view, {**pieces}
 
 
