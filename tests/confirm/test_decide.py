@@ -34,6 +34,12 @@ def test_the_race_goes_on_while_it_could_change_the_verdict(plans, racing_on):
     assert contested(times_of(**plans), dict.fromkeys(plans, 1.0)) == racing_on
 
 
+def test_without_breaking_ties_a_plan_must_still_beat_the_host():
+    plans, tie = {"a": 1.0, "b": 1.0}, times_of(a=[0.8] * 5, b=[0.82] * 4 + [0.7])
+    assert contested(tie, plans, breaks_ties=False) == []
+    assert contested(times_of(a=[0.8] * 4 + [1.2]), {"a": 1.0}, breaks_ties=False) == ["a"]
+
+
 def test_a_handicap_must_be_made_up_for():
     times = times_of(exact=[0.8] * 5, noisy=[0.78] * 5)
     assert leader(times, {"exact": 1.0, "noisy": 1.08}) == "exact"
@@ -47,7 +53,7 @@ def settled(first, legs, budget):
         return next(legs)
 
     judge, racing = SimpleNamespace(problems={}), SimpleNamespace(run=race, rival=lambda _: "ort")
-    return settle(judge, racing, runner, first, {"mix": 1.0})
+    return settle(judge, racing, runner, first, {"mix": 1.0}, breaks_ties=True)
 
 
 NOISY = [0.8, 1.3] * 5 + [1.05]

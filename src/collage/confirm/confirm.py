@@ -88,8 +88,8 @@ def confirm(
 
     A clear win on a quiet machine is remembered, and not raced again. A cover with rungs has
     been scored already, so its `budgeted` outputs only have to be sound. Under another budget, one
-    that is far ahead of where the engines stood then does not race them again. What is
-    `built` already is not built again.
+    that is far ahead of where the engines stood then does not race them again, and a tie
+    between covers gets no further leg. What is `built` already is not built again.
     """
     graph, runner = workload.graph, workload.runner
     contexts = [runner.context(name) for name in runner.backends]
@@ -165,8 +165,8 @@ class _Contest:
         return self._judge.was_starved
 
     def run(self, covers: Sequence[Placed], *, obey: bool, earlier: Comparison | None) -> Verdict:
-        judge, runner = self._judge, self._runner
-        if not earlier:
+        judge, runner, is_first_budget = self._judge, self._runner, not earlier
+        if is_first_budget:
             judge.enter_engines(self._graph.folder)
         for cover in covers:
             if len(self._standing) < 2 or runner.seconds_left > 3 * LEG_SECONDS:
@@ -180,7 +180,8 @@ class _Contest:
             times = self._first_leg(decides=True)
         is_settled, self.raced_engines = True, not earlier
         if not obey:
-            times, is_settled = settle(judge, self._racing, runner, times, self._handicaps(times))
+            arguments = judge, self._racing, runner, times, self._handicaps(times)
+            times, is_settled = settle(*arguments, breaks_ties=is_first_budget)
         handicaps = self._handicaps(times)
         best = leader(times, {n: h for n, h in handicaps.items() if obey or wins(times, n)})
         placed, comparison = self._plans.get(best, []), self._racing.comparison(times, best)

@@ -32,7 +32,7 @@ def leader(times: Times, plans: Handicaps) -> str:
     return max(merits, key=merits.__getitem__, default=HOST)
 
 
-def contested(times: Times, plans: Handicaps) -> list[str]:
+def contested(times: Times, plans: Handicaps, *, breaks_ties: bool = True) -> list[str]:
     """The plans between which, or about which, another leg could change the verdict."""
     doubt = _SESSION_LUCK / times.legs**2
     hopeful = {
@@ -50,11 +50,18 @@ def contested(times: Times, plans: Handicaps) -> list[str]:
         and times.speedup(name, over=best).high * plans[best] / plans[name] + doubt > _TIE
     ]
     has_won = wins(times, best) and times.speedup(best, over=HOST).low > 1 + doubt
-    return [] if has_won and (not close or times.legs >= _TIE_BREAK_LEGS) else [best, *close]
+    is_tied = breaks_ties and close and times.legs < _TIE_BREAK_LEGS
+    return [] if has_won and not is_tied else [best, *close]
 
 
 def settle(
-    judge: Judge, racing: Racing, runner: Runner, times: Times, plans: Handicaps
+    judge: Judge,
+    racing: Racing,
+    runner: Runner,
+    times: Times,
+    plans: Handicaps,
+    *,
+    breaks_ties: bool,
 ) -> tuple[Times, bool]:
     """Further legs after the first, in which only those stay that matter. Also whether it ended."""
     longest = LEG_SECONDS
@@ -63,7 +70,8 @@ def settle(
         rounds = len(times.rounds[HOST])
         remaining = [name for name, own in times.rounds.items() if len(own) == rounds]
         standing = {name: plans[name] for name in plans if name not in judge.problems}
-        if not (among := [name for name in contested(times, standing) if name in remaining]):
+        undecided = contested(times, standing, breaks_ties=breaks_ties)
+        if not (among := [name for name in undecided if name in remaining]):
             return times, True
         if runner.seconds_left < 1.5 * longest:
             return times, False

@@ -183,7 +183,6 @@ class MeasuredEstimator:
         """The least of many noisy prices is often a lucky one, so the close ones run again."""
         for _ in range(_PLAYOFFS):
             weighty = [each for each in kernels if self._share(each) >= _KERNEL_SHARES[1]]
-            weighty = [each for each in weighty if not self._is_outclassed(each[0], rank=2)]
             pending = finalists(weighty, self._trials.prices, self._trials.on_host)
             while self._is_worth_a_trial(pending) and self._trials.has_time():
                 priced, pending = self._trials.next_kernels(
