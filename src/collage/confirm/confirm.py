@@ -113,16 +113,19 @@ def confirm(
     verdict = contest.run(covers, obey=obey, earlier=earlier and Comparison.from_json(earlier))
     comparison = verdict.comparison
     is_disturbed = comparison.crowding > CROWDED or runner.timer.was_crowded or contest.was_starved
-    if verdict.placed and verdict.is_settled and comparison.speedup.low > 1 and not is_disturbed:
+    if not verdict.placed or comparison.speedup.low <= 1 or is_disturbed:
+        return verdict
+    subject = f"{len(graph.nodes)} nodes"
+    if budgeted and contest.raced_engines:  # A tie between covers says nothing against this.
+        runner.cache.put("engines", engines_key, subject, asdict(comparison))
+    if verdict.is_settled:
         record = {
             "placed": list(map(_stored, verdict.placed)),
             "comparison": asdict(comparison),
             "notes": verdict.notes,
             "faults": [(_stored(c), why.reason, why.kind) for c, why in verdict.faults.items()],
         }
-        runner.cache.put("race", key, subject := f"{len(graph.nodes)} nodes", record)
-        if budgeted and contest.raced_engines:
-            runner.cache.put("engines", engines_key, subject, record["comparison"])
+        runner.cache.put("race", key, subject, record)
     return verdict
 
 
