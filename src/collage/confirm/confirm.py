@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from collage.bundle.steps import Toolchain, write_steps
@@ -67,6 +68,13 @@ def build_contender(
     return Contender(name, folder, steps, [output.name for output in graph.outputs])
 
 
+def _reused_or_built(
+    name: str, graph: Graph, placed: Placed, runner: Runner, built: Built
+) -> Contender:
+    known = built.get(frozenset(placed))
+    return replace(known, name=name) if known else build_contender(name, graph, placed, runner)
+
+
 def _write_folder(
     graph: Graph, placed: Sequence[Candidate], toolchain: Toolchain, folder: Path
 ) -> list[Step]:
@@ -82,7 +90,7 @@ def confirm(
     tolerance: float,
     obey: bool,
     budgeted: Collection[str] = (),
-    built: Built | None = None,
+    built: Built = MappingProxyType({}),
 ) -> Verdict:
     """Keep a cover only where it wins beyond the noise, or with `obey` wherever it is right.
 
@@ -99,7 +107,7 @@ def confirm(
         placed = [_restored(graph, entry) for entry in known["placed"]]
         return Verdict(
             placed,
-            (built or {}).get(frozenset(placed)) or build_contender("plan", graph, placed, runner),
+            _reused_or_built("plan", graph, placed, runner, built),
             Comparison.from_json(known["comparison"]),
             [*known["notes"], "The race's figures are from the cache of an earlier run."],
             {
@@ -107,7 +115,7 @@ def confirm(
                 for entry, reason, *kind in known["faults"]
             },
         )
-    contest = _Contest(workload, proposer, tolerance, budgeted, built or {})
+    contest = _Contest(workload, proposer, tolerance, budgeted, built)
     engines_key = digest(subject_of(workload), contexts, tolerance)
     earlier = runner.cache.get("engines", engines_key) if budgeted and not obey else None
     verdict = contest.run(covers, obey=obey, earlier=earlier and Comparison.from_json(earlier))
@@ -153,8 +161,8 @@ class _Contest:
     ) -> None:
         self._workload, self._proposer, self._budgeted = workload, proposer, budgeted
         self._graph, self._runner = graph, runner = workload.graph, workload.runner
-        self._at_hand = built
-        host = self._build(HOST, [])
+        self._build = partial(_reused_or_built, graph=graph, runner=runner, built=built)
+        host = self._build(HOST, placed=[])
         self._judge = Judge(host, workload.cases, runner, tolerance)
         self._racing = Racing(self._judge, representatives(graph, workload.samples), runner)
         self._built = {HOST: host}
@@ -198,11 +206,6 @@ class _Contest:
     def _standing(self) -> list[str]:
         return [name for name in self._plans if name not in self._judge.problems]
 
-    def _build(self, name: str, placed: Placed) -> Contender:
-        if known := self._at_hand.get(frozenset(placed)):
-            return replace(known, name=name)
-        return build_contender(name, self._graph, placed, self._runner)
-
     def _enter(self, placed: Placed) -> bool:
         """Whether it is new, and passes."""
         if not placed or set(placed) in map(set, self._plans.values()):
@@ -212,7 +215,7 @@ class _Contest:
         self._runner.progress(f"Building {name}")
         try:
             budgeted = self._budgeted if any(candidate.rung for candidate in placed) else ()
-            self._built[name] = replace(self._build(name, placed), budgeted=budgeted)
+            self._built[name] = replace(self._build(name, placed=placed), budgeted=budgeted)
         except JobFailed as failure:
             self._judge.disqualify(name, failure)
             return False
