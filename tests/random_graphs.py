@@ -88,6 +88,25 @@ class Layers:
         weights = self.weights(1, 20, features), self.weights(1, 20, 5), self.weights(1, 40)
         return net.LSTM(net.Reshape(self.x, np.int64([0, -1, features])), *weights, hidden_size=5)
 
+    def siblings(self):
+        net = self.net
+        products = (net.MatMul(self.x, self.weights(16, self.shape[-1]).T) for _ in range(2))
+        return net.Sub(*(net.Add(product, self.weights(16)) for product in products))
+
+    def shapes(self):
+        """No fold can know how many elements are not zero."""
+        net = self.net
+        count = net.Gather(net.Shape(net.NonZero(self.x)), 1)
+        return net.Mul(self.x, net.Cast(net.Add(net.Mod(count, 3), 1), to=1))
+
+    def bottleneck(self):
+        """On an image that is large enough for one."""
+        net = self.net
+        means = net.ReduceMean(net.Reshape(self.x, np.int64([0, 1, 1, -1])), [3])
+        image = net.MaxPool(net.Add(means, noise(16, 32, 32)), kernel_shape=[1, 2])
+        wide = net.Relu(net.Conv(image, self.weights(128, 16, 1, 1)))
+        return net.ReduceMax(net.Conv(wide, self.weights(16, 128, 1, 1)), [3], keepdims=0)
+
     def pool(self):
         draw = self.draw
         if draw.random() < 0.2:
@@ -165,6 +184,7 @@ KINDS += [Layers.pool, Layers.normalization, Layers.product, Layers.along_an_axi
 # Rounding comes first: behind another layer, it would turn that one's noise into whole steps.
 EVERY_FAMILY = [Layers.quantized, partial(Layers.convolution, group=1), Layers.depthwise]
 EVERY_FAMILY += [Layers.attention, Layers.product, Layers.recurrent]
+EVERY_FAMILY += [Layers.siblings, Layers.shapes, Layers.bottleneck]
 
 
 def random_graph(seed, layers=12, accepts=lambda model, feeds: True, most_axes=3, kinds=None):

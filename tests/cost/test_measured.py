@@ -1,8 +1,10 @@
 import time
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 
+from collage.backends import EngineBackend
 from collage.backends.registry import with_backends
 from collage.cost import Candidate, Invalid, Seconds, Unknown
 from collage.cost.measured import MeasuredEstimator
@@ -53,7 +55,7 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
         return [(c, Seconds(9.0 if c in slow else 0.5)) for each, _ in entries for c in each]
 
     with estimator_for(graph, feeds, budget=600) as estimator:
-        estimator._runner.backends.update(slow=None, fast=None)
+        estimator._runner.backends.update(dict.fromkeys(("slow", "fast"), Mock(identity=str)))
         estimator._trials.host_seconds = [1.0, 0.1]
         monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant).get("rank", 0))
         monkeypatch.setattr(estimator._trials, "_trial", trial)
@@ -149,3 +151,48 @@ def test_the_hosts_fused_and_blocked_nodes_are_traced_to_their_own(tmp_path):
         profiled.session.run(None, net.feeds)
     groups = profiled.finish(graph, [], samples=1).groups
     assert {tuple(sorted(group)) for group in groups} == {(0, 1), (2, 3), (4, 5)}
+
+
+def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(
+    tmp_path, monkeypatch
+):
+    def measured(ops, host_seconds):
+        graph, feeds = chain_of(ops.split(), tmp_path)
+        kinds = [
+            (("algorithm", name), ("rank", rank)) for rank, name in enumerate(("good", "poor"))
+        ]
+        kernels = [on_tvm(graph, i, kind) for i in range(len(host_seconds)) for kind in kinds]
+
+        def trial(entries):
+            ratios = ((c, 0.5 if c.variant == kinds[0] else 0.6) for own, _ in entries for c in own)
+            return [(c, Seconds(ratio * host_seconds[c.region.first])) for c, ratio in ratios]
+
+        with estimator_for(graph, feeds, budget=600) as estimator:
+            estimator._trials.host_seconds = host_seconds
+            monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
+            monkeypatch.setattr(estimator._trials, "_trial", trial)
+            costs = dict(estimator.estimate(kernels))
+        return [isinstance(costs[kernel], Seconds) for kernel in kernels[1::2]]
+
+    assert measured("Exp Log", [0.95, 0.05]) == [True, True]
+    assert all(measured("Sin Cos Tanh Erf Abs Neg Relu Sigmoid", [1.0] * 8))
+    assert measured("Floor Ceil", [0.95, 0.05]) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("kernel_price", "untried", "is_measured"),
+    [(0.5, 0.01, False), (0.95, 0.01, True), (0.5, 0.3, True)],
+)
+def test_an_engine_is_left_to_the_race_where_kernels_are_far_ahead(
+    kernel_price, untried, is_measured, tmp_path, monkeypatch
+):
+    graph, feeds = chain_of(["Sin", "Cos"], tmp_path)
+    engine = Candidate(Region.whole(graph), "engine")
+    with estimator_for(graph, feeds, budget=600) as estimator:
+        estimator._runner.backends["engine"] = Mock(EngineBackend, is_device=False)
+        estimator._trials.host_seconds = [1.0, untried]
+        priced = [(on_tvm(graph, 0), Seconds(kernel_price))]
+        monkeypatch.setattr(estimator._trials, "_trial", lambda entries: priced)
+        monkeypatch.setattr(estimator._trials, "engine", lambda *_: Seconds(1.0))
+        costs = dict(estimator.estimate([on_tvm(graph, 0), engine]))
+    assert isinstance(costs[engine], Seconds) == is_measured

@@ -162,3 +162,29 @@ def test_a_float16_models_own_cast_still_overflows(tmp_path):
     graph = prepare(open_model(model, tmp_path), [net.feeds], threads=1, freeze=False, rewrite=True)
     found = literal_session(whole_model(graph), tmp_path).run(None, net.feeds)
     assert graph.source is not None and found[0].tolist() == [[False, True]]
+
+
+def test_repeated_arithmetic_on_sizes_is_done_once(tmp_path):
+    net = Net()
+    x = tokens(net)
+    shapes = [net.Mul(size(net, x, axis), [2]) for axis in (1, 1, 0)]
+    ops = rewritten(net.model(*map(net.ConstantOfShape, shapes)), TOKENS, tmp_path)
+    assert [ops.count(op) for op in ("Shape", "Gather", "Mul", "ConstantOfShape")] == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("filters", "taps", "resize", "first"),
+    [
+        (4, 1, {"mode": "nearest"}, "Conv"),
+        (6, 1, {"mode": "linear"}, "Conv"),
+        (4, 1, {"mode": "cubic", "coordinate_transformation_mode": "align_corners"}, "Conv"),
+        (7, 1, {"mode": "nearest"}, "Resize"),
+        (4, 3, {"mode": "nearest"}, "Resize"),
+    ],
+)
+def test_a_pointwise_layer_moves_in_front_of_an_upsampling(filters, taps, resize, first, tmp_path):
+    net = Net()
+    x = net.input("x", noise(1, 6, 5, 4), [None, 6, None, None])
+    large = net.Resize(x, "", np.float32([1, 1, 2, 1.5]), **resize)
+    model = net.model(net.Conv(large, noise(filters, 6, taps, taps), noise(filters)))
+    assert rewritten(model, [net.feeds, {"x": noise(2, 6, 3, 7)}], tmp_path)[0] == first

@@ -109,7 +109,7 @@ def objects_of(candidate, backend):
 
 
 def _without_foreign_blocks(isa):
-    """The host's blocks are as wide as this CPU has them, whatever a kernel is compiled for."""
+    """The host's blocks are as wide as this CPU has them, so others get Collage's own."""
     fits = ISAS[isa].block == this_isa().block
     return patch.dict(ISAS, {} if fits else {isa: replace(ISAS[isa], block=0)})
 

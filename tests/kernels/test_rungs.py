@@ -177,8 +177,7 @@ def convolution(op, weights, attributes):
 )
 def test_a_convolution(isa, rung, op, weights, attributes, variant, tmp_path):
     model, samples = convolution(op, weights, attributes)
-    is_blocked = ISAS[isa].block == backend_for().target.instructions.block
-    label = "product" if weights[-1] == 1 and is_blocked else "conv"
+    label = "product" if weights[-1] == 1 else "conv"
     variant %= len(offered(model, samples[0], label, tmp_path, backend_for(isa), rung))
     with kernel(model, samples[0], label, variant, isa, rung) as run:
         for feeds in samples:
@@ -210,8 +209,6 @@ def test_lines_are_rounded_once(isa, case, monkeypatch):
 def test_the_pixels_of_several_images_in_one_block(isa, rung):
     net, sample = Net(), noise(5, 64, 3, 7)
     model = net.model(net.Conv(net.input("x", sample, [None, 64, None, None]), noise(48, 64, 1, 1)))
-    if ISAS[isa].block != backend_for().target.instructions.block:
-        pytest.skip("the host's blocks have another width")
     with kernel(model, net.feeds, "product", isa=isa, rung=rung, algorithm="packed") as run:
         for feeds in (net.feeds, {"x": noise(3, 64, 17, 13)}):
             assert_rounds(run(feeds), on_host(model, feeds)[0], rung)

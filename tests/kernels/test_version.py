@@ -10,7 +10,7 @@ from collage.cost.runner import open_runner
 from collage.kernels import version
 from collage.plan.target import BackendSpec, Target
 
-MULTIPLYING = {"attention", "conv", "product", "quantized", "recurrent"}
+MULTIPLYING = {"attention", "conv", "product", "quantized", "recurrent", "bottleneck", "siblings"}
 
 
 @pytest.mark.parametrize(
@@ -19,11 +19,11 @@ MULTIPLYING = {"attention", "conv", "product", "quantized", "recurrent"}
         ("families/attention.py", {"attention"}),
         ("codegen/chain.py", {"chain"}),
         ("families/conv_tuning.py", {"conv"}),
-        ("codegen/product/strassen.py", {"product"}),
+        ("codegen/product/strassen.py", {"product", "siblings"}),
         ("codegen/conv/outputs.py", {"conv", "quantized"}),
         ("codegen/gemm/macro_kernel.py", MULTIPLYING),
-        ("codegen/builder.py", {*MULTIPLYING, "depthwise", "chain"}),
-        ("packed.c", {*MULTIPLYING, "depthwise", "chain"}),
+        ("codegen/builder.py", {*MULTIPLYING, "depthwise", "chain", "shapes"}),
+        ("packed.c", {*MULTIPLYING, "depthwise", "chain", "shapes"}),
     ],
 )
 def test_an_edit_outdates_just_the_families_that_depend_on_it(edited, affected, tmp_path, request):

@@ -34,6 +34,8 @@ REACHING = {
     "recurrent": "test_lstm_with_initial_bias",
     "chain": "test_sigmoid",
 }
+# These need several layers or open sizes, which no case has. The random graphs reach them.
+UNREACHED = ("bottleneck", "shapes", "siblings")
 
 pytestmark = pytest.mark.usefixtures("onednn", "lasting_workers")
 
@@ -129,7 +131,7 @@ def check_family(backend, label, folder):
     assert (backend, label) in {(region.backend, region.label) for region in regions}
 
 
-@pytest.mark.parametrize(("backend", "label"), FAMILIES)
+@pytest.mark.parametrize(("backend", "label"), [f for f in FAMILIES if f[1] not in UNREACHED])
 def test_a_family_passes_its_case_and_fails_it_when_wrong(backend, label, tmp_path):
     check_family(backend, label, tmp_path)
     with planted(backend, label), pytest.raises(Fault, match=f"on {backend}: .*output differs"):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from collage import rules
@@ -10,8 +11,8 @@ from collage.errors import InputError
 from collage.graph.region import Region
 from collage.kernels import library
 from collage.kernels.abi import Code, Routine
-from collage.kernels.family import Family
-from collage.plan.candidate import BODIES, Variant
+from collage.kernels.family import Call, Family
+from collage.plan.candidate import BODIES, Candidate, Variant
 from collage.runtime.manifest import installed_version
 
 
@@ -56,6 +57,14 @@ class Tvm(FamilyBackend):
 
     def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
         return [] if offer.label == BODIES else super()._rungs(offer)
+
+    def call(self, candidate: Candidate) -> Call:
+        from collage.kernels.codegen.reorder import Reorder
+
+        call = super().call(candidate)
+        if not call.blocked or self.target.instructions.shares_blocks:
+            return call
+        return replace(call, reorders=(Reorder(to_blocks=True).code, Reorder(to_blocks=False).code))
 
     def source_version(self, label: str | None = None) -> str:
         return super().source_version(None if label == BODIES else label)

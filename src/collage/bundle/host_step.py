@@ -1,10 +1,4 @@
-"""Puts kernels into a model for the host, and lets the host optimise around them.
-
-The host keeps 2-D convolutions in a channel-blocked layout. A kernel that works in it goes in
-between explicit reorders, and is followed by a marker: a 1x1 MaxPool, which changes nothing but
-which the host blocks. So the host sees a blocked tensor, and goes on fusing. Afterwards the
-markers and the reorders that undo each other are taken out.
-"""
+"""Puts kernels into a model for the host, and lets the host optimise around them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +7,12 @@ import onnx
 from onnx import helper
 
 from collage.bundle.kernel_node import Constants, Linked, add_kernel
-from collage.bundle.plain_path import BLOCKED
+from collage.bundle.layouts import BLOCKED, drop_idle_reorders, without_repeated_reorders
 from collage.graph.extract import whole_model
 from collage.graph.fused import fused_again
-from collage.graph.graph import in_order, nested_nodes, op_of, subgraphs
+from collage.graph.graph import in_order, nested_nodes, subgraphs
 from collage.graph.host import host_session, replace_all
-from collage.graph.simplify import drop_unused, post_order
+from collage.graph.simplify import drop_unused
 from collage.graph.weights import save_with_weights
 from collage.kernels.library import Library
 from collage.plan.candidate import Candidate
@@ -70,7 +64,8 @@ def write_with_kernels(
         save_with_weights(model, folder, path)
     top = model.graph
     replace_all(top.input, (value for value in top.input if value.name not in tensors))
-    _finish(top, tensors, library.block)
+    isa = linked.backends[kernels[0].backend].target.instructions
+    _finish(top, tensors, max(isa.block, isa.lanes))
     path.write_bytes(model.SerializeToString())
 
 
@@ -90,7 +85,7 @@ def _with_kernels(
             (own,) = (field.g for field in owner.attribute if field.name == body.attribute)
             replace_all(inner.input, own.input)
             own.CopyFrom(inner)
-    replace_all(graph.node, in_order(graph.node))
+    replace_all(graph.node, in_order(without_repeated_reorders(graph.node)))
     drop_unused(graph)
     return fused_again(model)
 
@@ -102,35 +97,4 @@ def _finish(graph: onnx.GraphProto, tensors: Mapping[str, onnx.TensorProto], blo
             _finish(body, tensors, block)
     read = {name for node in graph.node for name in node.input}
     graph.initializer.extend(tensor for name, tensor in tensors.items() if name in read)
-    _remove_reorders(graph, block)
-
-
-def _remove_reorders(graph: onnx.GraphProto, block: int) -> None:
-    producers = {name: node for node in graph.node for name in node.output}
-    same_as: dict[str, str] = {}
-    for node in graph.node:  # The host saves them sorted.
-        replace_all(node.input, (same_as.get(name, name) for name in node.input))
-        source = producers.get(node.input[0]) if node.input else None
-        if source is None:
-            continue
-        if _is_reorder(node, "Input") and _is_reorder(source, "Output"):
-            same_as[node.output[0]] = source.input[0]
-        elif op_of(node) == "Shape" and _is_reorder(source, "Output"):
-            (channels,) = (a.i for a in source.attribute if a.name == "channels")
-            if channels % block == 0:  # The blocked tensor has the same shape.
-                node.input[0] = source.input[0]
-        elif op_of(node) == f"{BLOCKED}.MaxPool" and _changes_nothing(node):
-            same_as[node.output[0]] = node.input[0]
-    kept = {tuple(node.output) for node in post_order(graph.node, [v.name for v in graph.output])}
-    replace_all(graph.node, (node for node in graph.node if tuple(node.output) in kept))
-    drop_unused(graph)
-
-
-def _is_reorder(node: onnx.NodeProto, direction: str) -> bool:
-    is_channels_last = any(a.name == "channels_last" and a.i for a in node.attribute)
-    return op_of(node) == f"{BLOCKED}.Reorder{direction}" and not is_channels_last
-
-
-def _changes_nothing(pool: onnx.NodeProto) -> bool:
-    neutral = {"kernel_shape": 1, "strides": 1, "pads": 0}
-    return all(set(a.ints) <= {neutral[a.name]} for a in pool.attribute if a.name in neutral)
+    drop_idle_reorders(graph, block)

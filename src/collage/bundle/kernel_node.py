@@ -1,6 +1,7 @@
 """A kernel's call as a node of the custom op, between the nodes that give it its layouts."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from collage.backends.backend import Backends, KernelBackend
-from collage.bundle.plain_path import BLOCKED, add_plain_path
+from collage.bundle.layouts import OWN_REORDER, ChannelsLast, HostBlocks, Layout, OwnBlocks
+from collage.bundle.plain_path import add_plain_path
 from collage.files import digest
 from collage.graph.extract import described
-from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.graph.weights import WeightFile
-from collage.kernels.family import Call, Constant, Packed
+from collage.kernels.family import Constant, Packed
 from collage.kernels.library import Library
 from collage.plan.candidate import Candidate
 
@@ -61,8 +62,20 @@ def add_kernel(
     positions = {code: library.positions[backend.symbol(code)] for code in call.codes}
     inputs: list[str] = []
     to_pack: list[str] = []  # The packers' inputs follow the kernel's own.
-    packings: list[int] = []  # rows of `Packing` in custom_op.c
-    prefix = kernel_name(region)
+    packings: list[int] = []  # rows of `Packing` in node.c
+    prefix, isa = kernel_name(region), backend.target.instructions
+
+    def reorder(to_blocks: bool, source: str, result: str, channels: int) -> onnx.NodeProto:
+        position = positions[call.reorders[0 if to_blocks else 1]]
+        operands = [source, constants.add(np.array(channels))]
+        node = _node(library, f"{OWN_REORDER}{result}", position, operands, [result])
+        node.attribute.append(helper.make_attribute("channels", channels))
+        return node
+
+    own_blocks = OwnBlocks(isa.lanes, region.graph.sha256[:8], reorder)
+    blocks = own_blocks if call.reorders else HostBlocks(isa.block)
+    layouts: dict[str, Layout] = dict.fromkeys(call.channels_last, ChannelsLast())
+    layouts |= dict.fromkeys(call.blocked, blocks)
     for name, operand in call.inputs.items():
         if isinstance(operand, Packed):
             arrays, packer = operand.arrays(), positions[operand.packer]
@@ -73,58 +86,38 @@ def add_kernel(
             inputs.append(own[0])
         elif isinstance(operand, Constant):
             inputs.append(constants.add(operand.array()))
+        elif name in layouts:
+            inputs.append(layouts[name].enter(graph, operand, f"{prefix}/{name}"))
         else:
-            inputs.append(_laid_out(graph, call, name, operand, f"{prefix}/{name}"))
-    is_plain = {name: name not in call.blocked | call.channels_last for name in call.outputs}
-    outputs = [v.name if is_plain[n] else f"{prefix}/{n}" for n, v in call.outputs.items()]
-    node = helper.make_node("Kernel", inputs + to_pack, outputs, prefix, domain=library.domain)
+            inputs.append(operand.name)
+    outputs = [
+        layouts[name].leave(graph, value, f"{prefix}/{name}") if name in layouts else value.name
+        for name, value in call.outputs.items()
+    ]
+    node = _node(library, prefix, positions[call.code], inputs, outputs, packings)
+    node.input.extend(to_pack)
+    if linked.has_plain_paths:
+        add_plain_path(node, call.rewritten or region, call, blocks.block, constants.add)
+    graph.node.append(node)
+    # Without the type of a custom op's output, the host loses the fusions behind it.
+    returned = {value.name for value in graph.output}
+    graph.value_info.extend(described(v) for v in call.outputs.values() if v.name not in returned)
+
+
+def _node(
+    library: Library,
+    name: str,
+    position: int,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    packings: Sequence[int] = (),
+) -> onnx.NodeProto:
+    node = helper.make_node("Kernel", inputs, outputs, name, domain=library.domain)
     node.attribute.extend(
         [
-            helper.make_attribute("kernel", positions[call.code]),
+            helper.make_attribute("kernel", position),
             helper.make_attribute("inputs", len(inputs)),
             helper.make_attribute("packings", packings, attr_type=onnx.AttributeProto.INTS),
         ]
     )
-    if linked.has_plain_paths:
-        add_plain_path(node, region, call, library.block, constants.add)
-    graph.node.append(node)
-    for result, (name, output) in zip(outputs, call.outputs.items(), strict=True):
-        # Without the type of a custom op's output, the host loses the fusions behind it.
-        if all(value.name != output.name for value in graph.output):
-            graph.value_info.append(described(output))
-        if not is_plain[name]:
-            _restore_layout(graph, result, output, library.block if name in call.blocked else 0)
-
-
-def _laid_out(graph: onnx.GraphProto, call: Call, name: str, value: Value, result: str) -> str:
-    if name in call.blocked:
-        graph.node.append(helper.make_node("ReorderInput", [value.name], [result], domain=BLOCKED))
-    elif name in call.channels_last:
-        graph.node.append(helper.make_node("Transpose", [value.name], [result], perm=[0, 2, 3, 1]))
-    else:
-        return value.name
-    return result
-
-
-def _restore_layout(graph: onnx.GraphProto, result: str, output: Value, block: int) -> None:
-    """From blocks of channels, or without a `block` from channels last."""
-    batch, _, height, width = output.dims or [None] * 4
-    channels = output.observed[0][1]
-
-    def declare(name: str, *shape: int | str | None) -> None:
-        element = output.type.tensor_type.elem_type
-        graph.value_info.append(helper.make_tensor_value_info(name, element, shape))
-
-    if not block:  # The host itself cancels transposes between quantised ops.
-        declare(result, batch, height, width, channels)
-        graph.node.append(helper.make_node("Transpose", [result], [output.name], perm=[0, 3, 1, 2]))
-        return
-    spare = -channels % block
-    plain = output.name if spare else f"{result}/plain"
-    declare(result, batch, channels + spare, height, width)
-    graph.node.append(
-        helper.make_node("ReorderOutput", [result], [plain], domain=BLOCKED, channels=channels)
-    )
-    if not spare:  # The host blocks a pool only if its channels fill the blocks.
-        declare(plain, batch, channels, height, width)
-        graph.node.append(helper.make_node("MaxPool", [plain], [output.name], kernel_shape=[1, 1]))
+    return node

@@ -5,20 +5,20 @@ so that the weights are still stored once. `kernels/plain_path.c` is the other s
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.kernels.abi import MAX_INPUTS
 from collage.kernels.family import Call
-from collage.kernels.sizes import round_up
-
-BLOCKED = "com.microsoft.nchwc"  # the domain of the host's ops on its blocked layout
+from collage.kernels.sizes import ceil_div
 
 
 def add_plain_path(
@@ -38,19 +38,17 @@ def add_plain_path(
         return
     graph = helper.make_graph([own.proto for own in region.nodes], "plain", [], [])
     graph.initializer.extend(tensor for value, tensor in constants.items() if value not in large)
+    shell = region.graph.shell
+    opset = max((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    border = _Border(graph, block, opset)
     for value, name in [*operands.items(), *((value, "") for value in large)]:
         assert isinstance(value, Value)
-        _add_input(graph, value, block if name in call.blocked else 0)
+        border.add_input(value, is_blocked=name in call.blocked)
     for name, value in call.outputs.items():
-        result = graph.output.add(name=f"collage/plain{len(graph.input) + len(graph.output)}").name
-        op, domain = ("ReorderInput", BLOCKED) if name in call.blocked else ("Identity", "")
-        graph.node.append(helper.make_node(op, [value.name], [result], domain=domain))
+        border.add_output(value, is_blocked=name in call.blocked)
     for own in graph.node:
         own.ClearField("doc_string")
-    shell = region.graph.shell
-    opsets = {BLOCKED: 1} | {opset.domain: opset.version for opset in shell.opset_import}
-    imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
-    model = helper.make_model(graph, opset_imports=imports, ir_version=shell.ir_version)
+    model = helper.make_model(graph, opset_imports=shell.opset_import, ir_version=shell.ir_version)
 
     positions = [list(call.inputs).index(name) for name in operands.values()]
     positions += range(len(node.input), len(node.input) + len(large))
@@ -63,12 +61,47 @@ def add_plain_path(
     node.attribute.extend(helper.make_attribute(*attribute) for attribute in attributes.items())
 
 
-def _add_input(graph: onnx.GraphProto, value: Value, block: int) -> None:
-    name, channels = f"collage/plain{len(graph.input)}", value.observed[0][1] if block else 0
-    shape = [None, round_up(channels, block), None, None] if block else None
-    graph.input.append(helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, shape))
-    graph.node.append(
-        helper.make_node("ReorderOutput", [name], [value.name], domain=BLOCKED, channels=channels)
-        if block
-        else helper.make_node("Identity", [name], [value.name])
-    )
+@dataclass(frozen=True)
+class _Border:
+    """It reorders by standard ops, which every host has."""
+
+    graph: onnx.GraphProto
+    block: int
+    opset: int
+
+    def add_input(self, value: Value, *, is_blocked: bool) -> None:
+        x, element = self._next_name(), value.type.tensor_type.elem_type
+        self.graph.input.append(helper.make_tensor_value_info(x, element, None))
+        if is_blocked:
+            channels = value.observed[0][1]
+            blocks = self._add("Reshape", x, [0, ceil_div(channels, self.block), 0, 0, self.block])
+            planes = self._add("Transpose", blocks, perm=[0, 1, 4, 2, 3])
+            padded = self._add("Reshape", planes, self._add("Shape", x))
+            x = self._add("Gather", padded, list(range(channels)), axis=1)
+        self.graph.node.append(helper.make_node("Identity", [x], [value.name]))
+
+    def add_output(self, value: Value, *, is_blocked: bool) -> None:
+        x = value.name
+        if is_blocked:
+            channels = value.observed[0][1]
+            pads = [0, 0, 0, 0, 0, -channels % self.block, 0, 0]
+            x = self._add("Pad", x, pads) if self.opset >= 11 else self._add("Pad", x, pads=pads)
+            cut = [0, 0, 0, ceil_div(channels, self.block), self.block]
+            pixels = self._add("Reshape", self._add("Transpose", x, perm=[0, 2, 3, 1]), cut)
+            blocks = self._add("Transpose", pixels, perm=[0, 3, 1, 2, 4])
+            x = self._add("Reshape", blocks, self._add("Shape", x))
+        result = self.graph.output.add(name=self._next_name()).name
+        self.graph.node.append(helper.make_node("Identity", [x], [result]))
+
+    def _next_name(self) -> str:
+        return f"collage/plain{len(self.graph.input) + len(self.graph.output)}"
+
+    def _add(self, op: str, x: str, other: str | list[int] = "", **attributes: Any) -> str:
+        result = f"collage/{op}{len(self.graph.node)}"
+        if isinstance(other, list):
+            tensor = numpy_helper.from_array(np.array(other, np.int64), f"{result}/1")
+            self.graph.initializer.append(tensor)
+            other = str(tensor.name)
+        inputs = [x, other] if other else [x]
+        self.graph.node.append(helper.make_node(op, inputs, [result], **attributes))
+        return result

@@ -250,7 +250,7 @@ class _Contest:
             self._runner.workers.write(partial(shutil.rmtree, self._graph.folder / name, True))
 
     def _first_leg(self, *, decides: bool) -> Times:
-        wanted = LEG_SECONDS / 2 if decides else 1.0  # That settles a clear win.
+        wanted = LEG_SECONDS / 3 if decides else 1.0  # That settles a clear win.
         seconds = min(wanted, self._runner.seconds_left / 3)
         return self._racing.run(seconds, decides=decides)
 

@@ -8,8 +8,10 @@ from itertools import chain
 from collage.backends.backend import EngineBackend, rungs_of
 from collage.cost.playoff import finalists, heaviest
 from collage.cost.runner import Runner
+from collage.cost.standings import Standings
 from collage.cost.trials import Instances, Priced, Trials, priced_alike
 from collage.graph.graph import Graph
+from collage.graph.region import Region
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Seconds, Unknown
 from collage.rules import Offer
@@ -21,6 +23,10 @@ Work = tuple[str, int]  # a backend, and a region's heaviest node
 # measured, and an engine's region. A rung's first variant counts as a second.
 _KERNEL_SHARES = (0.001, 0.005, 0.012, 0.02, 0.03, 0.045, 0.06)
 _ENGINE_SHARE = 0.1
+_SHARE_FOR_LOSERS = 0.1  # from which a layer gets even the kinds of kernel that always lose
+# Kernels are so many times as fast as the host, and left no more than this share of the time
+# untried. Only the final race, which every engine enters whole, then looks at an engine.
+_KERNEL_LEAD, _UNTRIED_SHARE = 1.15, 0.15
 _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
 _RUNG_LEAD = 1.15
 _FAR_BEHIND = 1.3  # times a rival's time. No further variant makes up for that.
@@ -32,6 +38,8 @@ _USUAL_TRIAL = 4.0  # seconds. A longer one must promise more.
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
+_LOSER = Unknown("its kind has kept losing on this CPU", settled=True)
+_OUTPACED = Unknown("kernels are far ahead of the host here", settled=True)
 # Not settled, as a search without an accuracy budget would measure it.
 _OUTCLASSED = Unknown("another precision is faster here")
 OUT_OF_BUDGET = Unknown("the budget ran out before it was measured")
@@ -46,6 +54,8 @@ class MeasuredEstimator:
         self._runner, self._trials = runner, Trials(graph, samples, runner)
         self._ranks: dict[str, int] = {}  # of a variant among its region's of the same rung
         self._ratios: dict[Candidate, float] = {}  # of a measured time to the host's
+        self._standings = Standings(runner)
+        self._by_region: dict[Region, dict[Candidate, float]] = defaultdict(dict)  # likewise
 
     def _share(self, instances: Instances) -> float:
         return sum(map(self._trials.on_host, instances)) / self._trials.total
@@ -60,8 +70,7 @@ class MeasuredEstimator:
         kernels: list[Instances] = []
         engines: list[Instances] = []
         for instances in sorted(by_key.values(), key=self._share, reverse=True):
-            is_engine = isinstance(self._runner.backends[instances[0].backend], EngineBackend)
-            (engines if is_engine else kernels).append(instances)
+            (engines if self._is_engine(instances[0]) else kernels).append(instances)
         largest = {(each[0].backend, each[0].rung): each for each in reversed(engines)}.values()
         others = [instances for instances in engines if instances not in largest]
         on_devices = [each for each in largest if self._runner.backends[each[0].backend].is_device]
@@ -75,7 +84,17 @@ class MeasuredEstimator:
         ):
             if isinstance(cost, Seconds):
                 self._ratios[candidate] = cost.value / max(self._trials.on_host(candidate), 1e-9)
+                self._by_region[candidate.region][candidate] = self._ratios[candidate]
             yield candidate, cost
+        if not self._runner.timer.was_crowded:
+            self._count_standings()
+            self._standings.keep()
+
+    def _count_standings(self) -> None:
+        self._standings.count({c: x for c, x in self._ratios.items() if not self._is_engine(c)})
+
+    def _is_engine(self, candidate: Candidate) -> bool:
+        return isinstance(self._runner.backends[candidate.backend], EngineBackend)
 
     def _time_largest(self, regions: Iterable[Instances]) -> Priced:
         yield from self._runner.workers.side_by_side(
@@ -86,6 +105,8 @@ class MeasuredEstimator:
         for instances in pending:
             if self._share(instances[:1]) < _ENGINE_SHARE:
                 yield from priced_alike(instances, _TOO_SMALL)
+            elif self._is_outpaced(instances[0]):
+                yield from priced_alike(instances, _OUTPACED)
             elif self._is_outrun(instances[0]):
                 yield from priced_alike(instances, _HOPELESS)
             else:
@@ -93,6 +114,16 @@ class MeasuredEstimator:
                 if self._trials.has_time():
                     cost = self._trials.engine(instances[0], self._best_of_others(instances[0]))
                 yield from priced_alike(instances, cost)
+
+    def _is_outpaced(self, stretch: Candidate) -> bool:
+        """Engines differ little on the layers that kernels take. Their rungs and devices may."""
+        if stretch.rung or self._runner.backends[stretch.backend].is_device:
+            return False
+        tried = {i for c in self._ratios if not self._is_engine(c) for i in c.region.indices}
+        untried = sum(self._trials.host_seconds[i] for i in stretch.region.members - tried)
+        known = self._best_of_others(stretch)
+        is_ahead = _KERNEL_LEAD * known < self._trials.on_host(stretch)
+        return is_ahead and untried < _UNTRIED_SHARE * known
 
     def _is_outrun(self, stretch: Candidate) -> bool:
         """Whether others run these nodes well faster than the engine ran its larger regions."""
@@ -108,37 +139,38 @@ class MeasuredEstimator:
                 best |= {i: min(best[i], ratio) for i in candidate.region.indices if i in best}
         return sum(ratio * self._trials.host_seconds[index] for index, ratio in best.items())
 
-    def _skipped(self, instances: Instances, enclosing: Mapping[Work, int]) -> Unknown | None:
+    def _skipped(self, instances: Instances, enclosing: Mapping[object, int]) -> Unknown | None:
         """The budget goes where the time is, and where a kernel has a chance."""
-        first = instances[0]
-        rank, region = self._rank(first), first.region
-        if self._share(instances) < _KERNEL_SHARES[: rank + bool(first.rung) + 1][-1]:
+        first, share = instances[0], self._share(instances)
+        rank, rivals = self._rank(first), self._by_region[first.region]
+        if share < _KERNEL_SHARES[: rank + bool(first.rung) + 1][-1]:
             return _TOO_SMALL
-        own = (c for c in self._ratios if c.region == region and _is_alike(c, first))
-        tried = [self._ratios[candidate] for candidate in own]
         if rank and self._is_outclassed(first, rank):
             return _OUTCLASSED
-        is_part = enclosing[_work(first)] > len(region)
-        if rank and is_part:
+        if rank and all(enclosing[c.label, _work(c)] > len(c.region) for c in instances):
             return Unknown("a larger region with the same work is tuned instead", settled=True)
+        tried = [ratio for other, ratio in rivals.items() if _is_alike(other, first)]
         if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2):
             return _HOPELESS
-        return _HOPELESS if rank and self._is_far_behind(first) else None
+        if rank and self._is_far_behind(first):
+            return _HOPELESS
+        has_rival = any(other.rung == first.rung for other in rivals)
+        is_spared = has_rival and share < _SHARE_FOR_LOSERS
+        return _LOSER if is_spared and self._standings.always_loses(first) else None
 
     def _is_far_behind(self, candidate: Candidate) -> bool:
         """Whether its backend's algorithm is, among this region's kernels of the same precision."""
         best: dict[tuple[str, object], float] = defaultdict(lambda: math.inf)
-        for other, ratio in self._ratios.items():
-            if (other.region, other.rung) == (candidate.region, candidate.rung):
+        for other, ratio in self._by_region[candidate.region].items():
+            if other.rung == candidate.rung:
                 best[_algorithm(other)] = min(best[_algorithm(other)], ratio)
         return _FAR_BEHIND * min(best.values(), default=0) < best[_algorithm(candidate)] < math.inf
 
     def _is_outclassed(self, candidate: Candidate, rank: int) -> bool:
         """A layer that has a faster rung seldom stays exact. A rung that is no faster is no use."""
         best: dict[str, float] = defaultdict(lambda: math.inf)
-        for other, ratio in self._ratios.items():
-            if other.region == candidate.region:
-                best[other.rung] = min(best[other.rung], ratio)
+        for other, ratio in self._by_region[candidate.region].items():
+            best[other.rung] = min(best[other.rung], ratio)
         if candidate.rung:
             return best[""] < best[candidate.rung] < math.inf
         return rank > 1 and _RUNG_LEAD * min(best.values(), default=math.inf) < best[""]
@@ -154,10 +186,11 @@ class MeasuredEstimator:
 
     def _time_kernels(self, pending: list[Instances]) -> Priced:
         """Each trial swaps in all that fit: a repeated layer tries several variants at once."""
-        enclosing: dict[Work, int] = defaultdict(int)  # the size of its largest region
-        for candidate in chain(*pending):
-            enclosing[_work(candidate)] = max(enclosing[_work(candidate)], len(candidate.region))
+        enclosing: dict[object, int] = defaultdict(int)  # a family's largest region with a work
+        for c in chain(*pending):
+            enclosing[c.label, _work(c)] = max(enclosing[c.label, _work(c)], len(c.region))
         while pending and self._trials.has_time():
+            self._count_standings()
             skipped = [self._skipped(instances, enclosing) for instances in pending]
             for instances, cost in zip(pending, skipped, strict=True):
                 yield from priced_alike(instances, cost) if cost else ()

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from collage.bundle.host_step import NAME_END, write_optimized
 from collage.bundle.kernel_node import kernel_name
+from collage.bundle.layouts import is_own_reorder
 from collage.bundle.steps import Toolchain, write_steps
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model
@@ -189,7 +190,9 @@ class _Profiled:
             is_layer = group in by_name.values() and any(node.op == "Conv" for node in nodes)
             return is_layer or all(map(_may_be_blocked, nodes))
 
-        for position, (_, inputs, outputs) in reversed(list(enumerate(self._nodes))):
+        for position, (own_name, inputs, outputs) in reversed(list(enumerate(self._nodes))):
+            if is_own_reorder(own_name):  # The search prices these.
+                continue
             sources = [self._nodes[producers[name]][0] for name in inputs if name in producers]
             before = [origins[producers[name]] for name in inputs if name in producers]
             behind = [readers.get(name, []) for name in outputs]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:  # It imports TVM, which a library's families do without.
     from collage.kernels.codegen.builder import Builder
 
-MAX_RANK, MAX_INPUTS, MAX_OUTPUTS = 8, 32, 4
+MAX_RANK, MAX_INPUTS, MAX_OUTPUTS = 8, 32, 16
 
 Tensors = tuple[tuple[str, str], ...]  # each one's name and element type, in the node's order
 

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MAX_RANK = 8, MAX_INPUTS = 32, MAX_OUTPUTS = 4 };  // as in abi.py
+enum { MAX_RANK = 8, MAX_INPUTS = 32, MAX_OUTPUTS = 16 };  // as in abi.py
 
 typedef struct { int64_t rank, sizes[MAX_RANK]; } Shape;
 

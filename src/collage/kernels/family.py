@@ -66,9 +66,11 @@ class Call:
     kernel: Kernel | Routine
     inputs: Operands
     outputs: Mapping[str, Value]
-    blocked: frozenset[str] = frozenset()  # the operands in the host's blocked layout
-    channels_last: frozenset[str] = frozenset()  # those in the layout of its quantised images
+    blocked: frozenset[str] = frozenset()  # the operands in the blocked layout
+    channels_last: frozenset[str] = frozenset()  # those laid out as the host's quantised images
     version: str = ""  # of the family's source. The backend fills it in.
+    reorders: tuple[Code, ...] = ()  # into blocks and back, where the host has none; likewise
+    rewritten: Region | None = None  # what it computes in its region's place, with the same border
 
     def __post_init__(self) -> None:
         need(len(self.inputs) <= MAX_INPUTS, f"it reads over {MAX_INPUTS} tensors")
@@ -81,7 +83,8 @@ class Call:
     @property
     def codes(self) -> list[Code]:
         """All that must be compiled for it."""
-        return [self.code, *(o.packer for o in self.inputs.values() if isinstance(o, Packed))]
+        packers = (o.packer for o in self.inputs.values() if isinstance(o, Packed))
+        return [self.code, *packers, *self.reorders]
 
 
 def _typed(operands: Operands) -> Tensors:

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from collage.errors import CollageError
@@ -18,6 +19,7 @@ from collage.runtime import ort
 from collage.runtime.manifest import installed_version
 
 _HERE = Path(__file__).parent
+_CUSTOM_OP = _HERE / "custom_op.c"
 INCLUDE = f"-I{_HERE}"  # for custom_op.h
 _ROUTINE = "routine_"
 
@@ -43,7 +45,6 @@ class Library:
     path: Path
     domain: str
     positions: Mapping[str, int]  # the `kernel` attribute for each symbol
-    block: int  # channels, in the host's blocked layout
     needs: Sequence[Path] = ()  # the shared libraries beside it that its routines call
 
 
@@ -82,31 +83,41 @@ def link(
         folder / f"libcollage-{name}.so",
         f"collage.{name}",
         {symbol: position for position, symbol in enumerate(symbols)},
-        isa.block,
         needs,
     )
     compiler = c_compiler()
     if compiler is None:
         raise CollageError("Kernels are linked by a C compiler: install gcc or clang, or set CC.")
+    files = {f"{symbol}.o": objects[symbol] for symbol in symbols} | _common_objects(*compiler)
     with tempfile.TemporaryDirectory() as work:
-        for symbol in symbols:
-            Path(work, f"{symbol}.o").write_bytes(objects[symbol])
+        for file, code in files.items():
+            Path(work, file).write_bytes(code)
         Path(work, "kernels.h").write_text(_header(symbols, library.domain, isa))
-        command = [*compiler, "-O1", "-std=gnu11", "-shared", "-fPIC", "-s", "-pthread", "-I."]
         # Threads free their scratch memory through this code, whenever they end.
-        command += ["-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"]
-        command += ["-fvisibility=hidden", *map(str, sorted(_HERE.glob("*.c")))]
-        command += [*(f"{symbol}.o" for symbol in symbols), "-lm"]
+        words = ["-shared", "-s", "-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-Wl,-Bsymbolic"]
+        words += ["-I.", str(_CUSTOM_OP), *files, "-lm"]
         if needs:  # An RPATH, unlike a RUNPATH, comes before the user's LD_LIBRARY_PATH.
-            command += [*(str(path.absolute()) for path in needs), "-l:libstdc++.so.6"]
-            command += ["-Wl,-rpath,$ORIGIN", "-Wl,--disable-new-dtags"]
-        linked = subprocess.run(
-            [*command, "-o", "library.so"], cwd=work, capture_output=True, text=True, check=False
-        )
-        if linked.returncode:
-            raise CollageError(f"The C compiler failed: {linked.stderr.strip()[-400:]}")
+            words += [*(str(path.absolute()) for path in needs), "-l:libstdc++.so.6"]
+            words += ["-Wl,-rpath,$ORIGIN", "-Wl,--disable-new-dtags"]
+        _compile(compiler, [*words, "-o", "library.so"], work)
         shutil.copy(Path(work, "library.so"), library.path)
     return library
+
+
+@cache
+def _common_objects(*compiler: str) -> dict[str, bytes]:
+    """A search links a library for each trial, and these are the same in all."""
+    sources = sorted(str(path) for path in _HERE.glob("*.c") if path != _CUSTOM_OP)
+    with tempfile.TemporaryDirectory() as work:
+        _compile(compiler, ["-c", *sources], work)
+        return {path.name: path.read_bytes() for path in sorted(Path(work).iterdir())}
+
+
+def _compile(compiler: Sequence[str], words: Sequence[str], folder: str) -> None:
+    command = [*compiler, "-O1", "-std=gnu11", "-fPIC", "-pthread", "-fvisibility=hidden", *words]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CollageError(f"The C compiler failed: {done.stderr.strip()[-400:]}")
 
 
 def _header(symbols: list[str], domain: str, isa: Isa) -> str:
@@ -119,7 +130,7 @@ def _header(symbols: list[str], domain: str, isa: Isa) -> str:
         declarations += f"extern {kind} {symbol};\n"
         nodes += f"{{.{kind.lower()} = &{symbol}}}, "
     return (
-        f"{declarations}static const Code KERNELS[] = {{{nodes}}};\n"
+        f"{declarations}const Code KERNELS[] = {{{nodes}}};\n"
         f'#define DOMAIN "{domain}"\n'
         f'#define ORT_VERSION "{ort.VERSION}"\n'
         f"#define CPU_FITS {' && '.join(tests)}\n"

@@ -24,6 +24,11 @@ class Isa:
     features: tuple[str, ...] = ()  # as Linux lists them
     has_dot: bool = False  # an instruction that multiplies and adds four bytes at once
 
+    @property
+    def shares_blocks(self) -> bool:
+        """Whether the host's blocks are those of kernels, which are one vector wide."""
+        return self.block == self.lanes
+
 
 _SSE = ("sse4.2", "popcnt")
 _AVX2 = (*_SSE, "avx2", "fma", "bmi2")

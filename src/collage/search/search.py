@@ -12,11 +12,12 @@ from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Invalid, Seconds, Unknown
 from collage.plan.plan import SearchReport
 from collage.plan.target import HOST
-from collage.search.cover import Cover, weight
+from collage.search.cover import Cover, weight, weight_of
 from collage.search.greedy import greedy_cover
 from collage.search.join import joined, joins
 from collage.search.offers import Offers
 from collage.search.prune import pruned
+from collage.search.reorders import Reorders
 from collage.search.transfers import cheapest_with_transfers, transfer_seconds
 
 _CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
@@ -49,6 +50,7 @@ class Search:
         self._kept: list[Candidate] = []  # those that the cheapest cover was chosen from
         self._others = [name for name in offers.backends if name != HOST]
         self._gpu = gpu_names(offers.backends)
+        self._reorders = Reorders(offers.graph, (), offers.backends)
 
     def greedy(self) -> Placement:
         while True:
@@ -65,6 +67,7 @@ class Search:
             self._kept = candidates + self.offers.rungs_beside(candidates)
             if not self._all_valid(self._kept):
                 continue
+            self._reorders = Reorders(self.offers.graph, self._kept, self.offers.backends)
             covers = self._cheapest_covers(candidates, baseline, alternatives=alternatives)
             placements = [self._placement(self._joined(cover), cover) for cover in covers]
             if self.all_right([c for placement in placements for c in placement.candidates]):
@@ -82,7 +85,7 @@ class Search:
         return [best, *(self._alternatives(best, costs) if alternatives else ())]
 
     def _cheapest_cover(self, costs: Mapping[Candidate, Cost]) -> Cover | None:
-        return cheapest_with_transfers(self.offers.graph, costs, self._gpu)
+        return cheapest_with_transfers(self.offers.graph, costs, self._gpu, self._reorders)
 
     def faster_rungs(self) -> list[Candidate]:
         """After `cheapest`: each region's best variant of each rung, if that beats exact ones."""
@@ -212,12 +215,9 @@ class Search:
         return sum(weight(candidate, self.costs[candidate]) for candidate in cover)
 
     def _total(self, cover: Sequence[Candidate]) -> int:
-        """The weight of a whole cover, with its copies to and from the GPU."""
-        return (
-            self._weight(cover) + weight(cover[0], Seconds(transfer_seconds(cover, self._gpu)))
-            if cover
-            else 0
-        )
+        """The weight of a whole cover, with its reorders and its copies to and from the GPU."""
+        between = self._reorders.seconds_of(cover) + transfer_seconds(cover, self._gpu)
+        return self._weight(cover) + weight_of(between)
 
     def _placement(self, cover: list[Candidate], before_joining: Sequence[Candidate]) -> Placement:
         return Placement(cover, self.seconds(before_joining))

@@ -16,6 +16,7 @@ from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Seconds
 from collage.plan.target import HOST
 from collage.search.cover import Cover, cheapest_cover
+from collage.search.reorders import Reorders
 
 _COPY_SECONDS = 10e-6  # to start one and wait for it
 _STEP_SECONDS = 30e-6  # to call the host for what it takes from the GPU
@@ -48,10 +49,10 @@ def transfer_seconds(cover: Iterable[Candidate], gpu: Container[str]) -> float:
 
 
 def cheapest_with_transfers(
-    graph: Graph, costs: Mapping[Candidate, Cost], gpu: Collection[str]
+    graph: Graph, costs: Mapping[Candidate, Cost], gpu: Collection[str], reorders: Reorders
 ) -> Cover | None:
     if not gpu:
-        return cheapest_cover(len(graph.nodes), costs)
+        return cheapest_cover(len(graph.nodes), costs, reorders)
     barred: set[int] = set()
     while True:
         left = {
@@ -59,7 +60,7 @@ def cheapest_with_transfers(
             for candidate, cost in costs.items()
             if candidate.backend not in gpu or barred.isdisjoint(candidate.region.indices)
         }
-        found = cheapest_cover(len(graph.nodes), _with_presumed_copies(left, gpu))
+        found = cheapest_cover(len(graph.nodes), _with_presumed_copies(left, gpu), reorders)
         stretches = _stretches([c for c in found.candidates if c.backend in gpu]) if found else []
         if not (losing := [own for own in stretches if _loses(own, costs, gpu)]):
             return found

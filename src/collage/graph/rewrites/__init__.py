@@ -12,6 +12,7 @@ from collage.graph.rewrites.draft import Draft
 from collage.graph.rewrites.expansions import expand_fused_ops
 from collage.graph.rewrites.half import widen_float16
 from collage.graph.rewrites.pads import fold_pads
+from collage.graph.rewrites.resizes import convolve_before_upsampling
 from collage.graph.rewrites.sizes import fold_sizes, inline_decided_branches
 
 _MOST_ROUNDS = 6  # What one round folds may prove further sizes.
@@ -25,5 +26,6 @@ def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
     draft.apply(widen_float16)
     draft.apply(drop_copies)
     draft.apply(fold_pads)
+    draft.apply(convolve_before_upsampling)
     draft.apply(expand_fused_ops, fold=False)  # An op that lacks a part cannot be fused again.
     return draft

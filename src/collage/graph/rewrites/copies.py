@@ -1,11 +1,22 @@
-"""Drops the nodes that change nothing. Exporters leave many, and they hide patterns."""
+"""Drops the nodes that change nothing or repeat another. Exporters leave many."""
+
+from math import prod
+
+import numpy as np
+import onnx
 
 from collage.graph.graph import op_of
 from collage.graph.rewrites.draft import Draft, Nodes, rename_reads
 
+_ON_SIZES = frozenset(
+    {"Add", "Concat", "Div", "Gather", "Mul", "Shape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
+)
+_MOST_SIZES = 16
+
 
 def drop_copies(draft: Draft, nodes: Nodes) -> Nodes:
     originals: dict[str, str] = {}
+    sizes: dict[object, str] = {}
     for node in nodes:
         rename_reads(node, originals)
         if op_of(node) in ("Cast", "Identity"):
@@ -13,4 +24,23 @@ def drop_copies(draft: Draft, nodes: Nodes) -> Nodes:
             # NumPy takes None for float64, so it is tested first.
             if source.dtype is not None and source.dtype == result.dtype:
                 originals[result.name] = source.name
+        elif op_of(node) in _ON_SIZES and (work := _work_on_sizes(draft, node)):
+            originals[node.output[0]] = sizes.setdefault(work, node.output[0])
     return nodes
+
+
+def _work_on_sizes(draft: Draft, node: onnx.NodeProto) -> object:
+    """Equal for nodes that give the same few sizes. None for other nodes."""
+    result = draft.values[node.output[0]]
+    shape = result.static_shape
+    if result.dtype != np.int64 or shape is None or prod(shape) > _MOST_SIZES:
+        return None
+
+    def operand(name: str) -> object:
+        tensor = draft.values[name].tensor if name else None
+        if tensor is None or prod(tensor.dims) > _MOST_SIZES:
+            return name
+        return tensor.data_type, tuple(tensor.dims), draft.values[name].array().tobytes()
+
+    attributes = frozenset(attribute.SerializeToString() for attribute in node.attribute)
+    return node.op_type, attributes, tuple(map(operand, node.input))

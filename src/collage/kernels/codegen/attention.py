@@ -8,8 +8,8 @@ nothing: they become strides. Both products go through the GEMM core's macro-ker
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import cycle
+from functools import partial
+from itertools import starmap
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -21,6 +21,7 @@ from collage.kernels.codegen.builder import (
     equal,
     least,
     negated,
+    odd_lines,
     strides_of,
 )
 from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
@@ -39,14 +40,14 @@ from collage.kernels.codegen.vector import (
     first_lane,
     larger,
     peak,
+    reduced,
     select,
     splat,
     summed,
     total,
-    transpose,
 )
 from collage.kernels.program import WAYS
-from collage.kernels.sizes import LINE, ceil_div, round_up
+from collage.kernels.sizes import ceil_div, round_up
 
 _KEYS_AT_ONCE = 256  # Their values stay in the first-level cache.
 _KEYS_A_STEP = 4
@@ -126,10 +127,10 @@ class _Emitter:
         self.views.append(Strided(b.tensor("output"), result, strides))
 
         self.key_panels = b.let(divide_up(self.keys, self.width))
-        self.score_row = b.let((divide_up(self.key_panels * self.width, 2 * LINE) * 2 + 1) * LINE)
+        self.score_row = odd_lines(b, self.key_panels * self.width)
         self.sum_row = round_up(self.heads.value_size, self.width)
         self.query_row = round_up(self.heads.key_size, b.lanes)
-        self.packed_keys = b.allocate("float32", self.key_panels * self.width * self.heads.key_size)
+        self.packed_keys = b.allocate("float32", self.key_panels * self.width * self.query_row)
         # The second product takes several keys in a step. The spare ones have weights of zero.
         self.run = 0 if kernel.micro_kernel.rounds_rows else _KEYS_A_STEP
         self.depth = b.let(divide_up(self.keys, self.run) * self.run) if self.run else self.keys
@@ -158,7 +159,10 @@ class _Emitter:
         q, k, v, output = (view.start.at(dot(place, view.strides[:-2])) for view in self.views)
         q_strides, k_strides, v_strides, strides = (view.strides[-2:] for view in self.views)
         with b.when(is_new := b.claim_scratch(head)):
-            self._pack_keys(k, *k_strides)
+            pack, stride = self.macro_kernel.pack_columns, k_strides[1]
+            if self.heads.are_keys_dense:
+                pack, stride = self.macro_kernel.pack_panels, k_strides[0]
+            pack(self.packed_keys, self.heads.key_size, self.keys, k, stride, self.query_row)
             self.macro_kernel.pack_panels(
                 self.packed_values, self.keys, self.heads.value_size, v, v_strides[0], self.depth
             )
@@ -188,31 +192,6 @@ class _Emitter:
                 value = (self.sums + row * self.sum_row + column).load() * factor
                 (block.output + row * block.stride + column).store(value, mask)
 
-    def _pack_keys(self, keys: Pointer, size_stride: Expr, key_stride: Expr) -> None:
-        b, kernel, lanes, depth = self.b, self.kernel, self.b.lanes, self.heads.key_size
-        if self.heads.are_keys_dense:
-            self.macro_kernel.pack_panels(
-                self.packed_keys, self.heads.key_size, self.keys, keys, size_stride
-            )
-            return
-
-        def transposed(column: Expr, count: int, mask: Expr) -> None:
-            floats = transpose(b, [(row + column).load(mask) for row in rows])
-            for i in range(count):
-                (into + (column + i) * self.width).store(floats[i])
-
-        with b.loop(self.key_panels * kernel.tile.vectors) as group:
-            panel, vector = b.split(group, [0, kernel.tile.vectors])
-            into = self.packed_keys.at(panel * (depth * self.width) + vector * lanes)
-            rows = [
-                keys.at(least(group * lanes + lane, self.keys - 1) * key_stride)
-                for lane in range(lanes)
-            ]
-            with b.loop(depth // lanes) as step:
-                transposed(step * lanes, lanes, None)
-            if rest := depth % lanes:
-                transposed(depth - rest, rest, b.mask(0, rest))
-
     def _rounded(self, panels: Panels, block: _Block) -> Panels:
         return rounded_panels(self.b, self.kernel.micro_kernel, panels, panels.count, block.is_new)
 
@@ -223,7 +202,7 @@ class _Emitter:
 
     def _scored(self, block: _Block) -> tuple[Rows, Panels]:
         """The queries and the keys."""
-        kernel, depth = self.kernel, self.heads.key_size
+        kernel, depth = self.kernel, self.query_row
         rows = Rows(lambda _: self.packed_queries, block.rows, kernel.block, depth, self.query_row)
         schedule = Schedule(fetching_tiles=ceil_div(kernel.block, kernel.tile.rows))
         return rows, Panels(self.packed_keys, self.key_panels, kernel.tile.vectors, depth, schedule)
@@ -236,13 +215,15 @@ class _Emitter:
         """Leaves the row's weights, and their total."""
         b = self.b
         scores = (self.scores + row * self.score_row).hoisted()
-        peaks = [b.variable(splat(b, -math.inf)) for _ in range(WAYS)]
-        for (column, mask), largest in zip(b.vectors(self.keys, WAYS), cycle(peaks), strict=False):
+
+        def score(column: Expr, mask: Expr) -> Expr:
             value = scoring.apply((scores + column).load(), operands, column, mask)
             value = value if mask is None else select(b, mask, value, -math.inf)
             (scores + column).store(value)
-            largest.set(larger(b, largest.get(), value))
-        shift = peak(b, reduce(partial(larger, b), (own.get() for own in peaks)))
+            return value
+
+        scored = starmap(score, b.vectors(self.keys, WAYS))
+        shift = peak(b, reduced(b, scored, partial(larger, b), -math.inf))
 
         def weight(vector: Expr) -> Expr:
             place = scores + vector * b.lanes

@@ -13,6 +13,7 @@ from collage.kernels.codegen.builder import (
     Expr,
     Pointer,
     blocked_strides,
+    broadcast_shape,
     choose,
     divide,
     divide_up,
@@ -22,7 +23,7 @@ from collage.kernels.codegen.builder import (
     most,
     strides_of,
 )
-from collage.kernels.codegen.chain import TASK_ELEMENTS, broadcast_shape
+from collage.kernels.codegen.chain import TASK_ELEMENTS
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.view import BoundView, View

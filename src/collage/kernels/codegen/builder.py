@@ -1,6 +1,6 @@
 """Writes TVM's tensor IR as plain Python: loops, branches, pointers and explicit vectors.
 
-A kernel is one C function, which `custom_op.c` calls once to learn the outputs' shapes and the
+A kernel is one C function, which `node.c` calls once to learn the outputs' shapes and the
 number of tasks, and then once for each task, on the host's threads.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from collage.kernels.abi import MAX_RANK, Signature
 from collage.kernels.codegen.tir import object_file, tirx, tvm
-from collage.kernels.sizes import LINE_BYTES
+from collage.kernels.sizes import LINE, LINE_BYTES
 from collage.plan.machine import Isa
 
 Expr = Any  # a TVM expression, or a Python number that stands for one
@@ -89,6 +89,23 @@ def strides_of(b: Builder, sizes: Sequence[Expr], *, broadcast: bool = False) ->
 def blocked_strides(b: Builder, strides: Sequence[Expr]) -> list[Expr]:
     """From plain strides to those of the host's blocked layout, at a block's first channel."""
     return [*strides[:2], *(b.let(stride * b.lanes) for stride in strides[2:])]
+
+
+def broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
+    return [_broadcast_size(b, sizes) for sizes in zip(*shapes, strict=True)]
+
+
+def _broadcast_size(b: Builder, sizes: Sequence[Expr]) -> Expr:
+    result: Expr = 1
+    for size in sizes:
+        result = b.let(choose(equal(size, 1), result, size))
+    b.require(*(any_of(equal(size, 1), equal(size, result)) for size in sizes))
+    return result
+
+
+def odd_lines(b: Builder, words: Expr) -> Expr:
+    """A stride for rows of so many 32-bit words, at which they do not fight for cache sets."""
+    return b.let((divide_up(words, 2 * LINE) * 2 + 1) * LINE)
 
 
 def word_parts(word: str) -> tuple[str, int]:
@@ -254,13 +271,16 @@ class Builder:
         call = f'asm "{instruction} $2, $1, $0", "=v,v,v,0"'
         return self._assembly(instruction, call, "memory(none)", x, y, z)
 
-    def in_turn(self, x: Expr) -> Expr:
-        """The vector, once those in front of it are done. On x86, LLVM would undo `interleaved`."""
+    def kept_in_order(self, x: Expr) -> Expr:
+        """The same vector, which LLVM may not compute past others so marked.
+
+        On x86 it would undo `interleaved`.
+        """
         fits_a_register = self.lanes < 16 or "avx512f" in self.isa.features  # not so if emulated
         if not (self._interleaving and fits_a_register and self.isa.architecture == "x86_64"):
             return x
         call = 'asm sideeffect "", "=v,0"'
-        return self._assembly("in_turn", call, "memory(inaccessiblemem: readwrite)", x)
+        return self._assembly("kept_in_order", call, "memory(inaccessiblemem: readwrite)", x)
 
     def _assembly(self, name: str, call: str, effects: str, *vectors: Expr) -> Expr:
         vector = f"<{self.lanes} x float>"
@@ -322,9 +342,9 @@ class Builder:
         self._interleaving = outer
         self._blocks[-1] += (own for own in chain(*zip_longest(*bodies)) if own is not None)
 
-    def in_turns(self, items: Sequence[Expr], ways: int) -> Iterator[Expr]:
-        """Likewise in even groups of about `ways`."""
-        groups = max(1, round(len(items) / ways - 0.01))
+    def in_groups(self, items: Sequence[Expr], ways: int) -> Iterator[Expr]:
+        """Likewise in even groups of about `ways`. Half a group more makes no further one."""
+        groups = max(1, (2 * len(items) + ways - 1) // (2 * ways))
         for group in range(groups):
             yield from self.interleaved(items[group::groups])
 
@@ -359,6 +379,12 @@ class Builder:
             place = [*self.split(line, grid[:-1]), self.let(start - line * length)]
             yield place, self.let(start - first), self.let(least(end, (line + 1) * length) - start)
 
+    @contextmanager
+    def pieces(self, count: Expr, length: int) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over a range in pieces of up to `length`: each one's start and count."""
+        with self.loop(divide_up(count, length)) as piece:
+            yield self.let(piece * length), self.let(least(length, count - piece * length))
+
     def mask(self, start: Expr, end: Expr) -> Expr:
         """True in the lanes from `start` up to `end`."""
         lanes = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), self.lanes)
@@ -375,6 +401,10 @@ class Builder:
             coordinates.append(self.let(remainder(flat, size)))
             flat = self.let(divide(flat, size))
         return [flat, *reversed(coordinates)] if sizes else []
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name, _ in self._signature.outputs]
 
     def has(self, name: str) -> bool:
         return name in self._dtypes
@@ -406,7 +436,7 @@ class Builder:
         """States each output's shape, by its name. What follows runs for each task."""
         with self.when(self.task < 0):
             self._launch[0] = tasks
-            for number, (name, _) in enumerate(self._signature.outputs):
+            for number, name in enumerate(self.outputs):
                 for position, value in enumerate([len(shapes[name]), *shapes[name]]):
                     self._launch[3 + number * (1 + MAX_RANK) + position] = value
         self._launch_ends = len(self._blocks[0])

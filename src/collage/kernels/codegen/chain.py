@@ -10,14 +10,14 @@ There are no knobs. Besides its result, a chain may store values from on the way
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import cycle
+from functools import partial
+from operator import add
 
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
     all_of,
-    any_of,
+    broadcast_shape,
     choose,
     divide,
     divide_up,
@@ -25,13 +25,14 @@ from collage.kernels.codegen.builder import (
     equal,
     least,
     most,
+    odd_lines,
     strides_of,
 )
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import larger, peak, select, splat, total
+from collage.kernels.codegen.vector import larger, peak, reduced, select, splat, total
 from collage.kernels.codegen.view import Band, BoundView, View
 from collage.kernels.program import WAYS, Program, Slot
 from collage.kernels.sizes import LINE
@@ -71,7 +72,7 @@ class Chain:
         longest = width if self.program.reductions else TASK_ELEMENTS // unit
         pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), longest))
         rows_a_task = b.let(most(1, divide(TASK_ELEMENTS // unit, most(width, 1))) * unit)
-        pitch = b.let((divide_up(longest, 2 * LINE) * 2 + 1) * LINE)
+        pitch = odd_lines(b, longest)
         tasks = divide_up(rows, rows_a_task) * pieces
         b.launch(tasks, output=destination.shape, **{name: shape for name, _ in self.taps})
 
@@ -156,34 +157,17 @@ class Chain:
     ) -> Expr:
         step = self.program.instructions[slot]
         is_max = step.op == "row_max"
-        neutral = splat(b, -math.inf if is_max else 0.0)
+        neutral, combine = (-math.inf, partial(larger, b)) if is_max else (0.0, add)
 
-        def combine(x: Expr, y: Expr) -> Expr:
-            return larger(b, x, y) if is_max else b.let(x + y)
+        def term(column: Expr, mask: Expr) -> Expr:
+            value = value_at(column, mask, step.arguments[0])
+            return value if mask is None else select(b, mask, value, neutral)
 
-        result = b.variable(neutral)
-        with b.loop(divide_up(width, _SUMMED_AT_ONCE)) as piece:
-            start = b.let(piece * _SUMMED_AT_ONCE)
-            count = b.let(least(_SUMMED_AT_ONCE, width - start))
-            parts = [b.variable(neutral) for _ in range(WAYS)]
-            for (column, mask), part in zip(b.vectors(count, WAYS), cycle(parts), strict=False):
-                value = value_at(start + column, mask, step.arguments[0])
-                value = value if mask is None else select(b, mask, value, neutral)
-                part.set(combine(part.get(), value))
-            result.set(combine(result.get(), reduce(combine, (part.get() for part in parts))))
-        reduced = (peak if is_max else total)(b, result.get())
+        lanes = b.variable(splat(b, neutral))
+        with b.pieces(width, _SUMMED_AT_ONCE) as (start, count):
+            terms = (term(start + column, mask) for column, mask in b.vectors(count, WAYS))
+            lanes.set(combine(lanes.get(), reduced(b, terms, combine, neutral)))
+        result = (peak if is_max else total)(b, lanes.get())
         if step.op == "row_mean":
-            return b.let(reduced / splat(b, tirx.Cast("float32", width)))
-        return reduced
-
-
-def broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
-    return [_broadcast_size(b, sizes) for sizes in zip(*shapes, strict=True)]
-
-
-def _broadcast_size(b: Builder, sizes: Sequence[Expr]) -> Expr:
-    result: Expr = 1
-    for size in sizes:
-        result = b.let(choose(equal(size, 1), result, size))
-    b.require(*(any_of(equal(size, 1), equal(size, result)) for size in sizes))
-    return result
+            return b.let(result / splat(b, tirx.Cast("float32", width)))
+        return result

@@ -1,4 +1,4 @@
-"""A layout change behind a kernel, folded into where it stores: a Transpose, perhaps of heads."""
+"""A layout change behind a kernel, folded into where it stores: a Transpose, or a Split."""
 
 from __future__ import annotations
 
@@ -27,9 +27,12 @@ class Destination:
     order: tuple[int, ...] = ()  # as the Transpose states it, if there is one
     head: int = 0  # A Reshape first cuts the last axis into heads of this size.
     copies_zeros: bool = True  # Its shape's 0 stands for the size that the axis had.
+    parts: int = 1  # A Split cuts the last axis into so many outputs, each of whole vectors.
 
     def bind(self, b: Builder, shape: Sequence[Expr]) -> BoundDestination:
         """For the tensor `output`. The Reshape's shape is the input `reshape`."""
+        if self.parts > 1:
+            shape = [*shape[:-1], shape[-1] // self.parts]
         if self.head:
             *outer, last = shape
             cut = [*outer, b.let(divide(last, self.head)), self.head]
@@ -51,10 +54,20 @@ class BoundDestination:
     shape: list[Expr]
     strides: list[Expr]  # for the axes of the kernel's result
 
+    def part_of(self, column: Expr) -> tuple[Pointer, Expr]:
+        """The output that has a column of the result, and the column there."""
+        b, output, parts = self.b, self.output, self.destination.parts
+        if parts == 1:
+            return output, column
+        part, column = b.split(column, [parts, self.shape[-1]])
+        for number, name in enumerate(b.outputs[1:], 1):
+            output = b.either(equal(part, number), b.tensor(name), output)
+        return output, column
+
     def at(self, place: Sequence[Expr]) -> Pointer:
-        if head := self.destination.head:
-            place = [*place[:-1], divide(place[-1], head), remainder(place[-1], head)]
-        return self.output.at(dot(place, self.strides))
+        (output, column), head = self.part_of(place[-1]), self.destination.head
+        columns = [divide(column, head), remainder(column, head)] if head else [column]
+        return output.at(dot([*place[:-1], *columns], self.strides))
 
     def store(self, target: Pointer, vector: Expr, mask: Expr) -> None:
         b, order = self.b, self.destination.order

@@ -5,7 +5,7 @@ A task adds up one block of channels, a piece at a time, which bounds the roundi
 
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import Builder, divide_up, equal, least
+from collage.kernels.codegen.builder import Builder, equal
 from collage.kernels.codegen.vector import converted, splat, summed
 from collage.kernels.sizes import ceil_div
 
@@ -24,9 +24,8 @@ class GlobalMean:
         b.launch(batch * blocks, output=[batch, self.channels, *[1, 1] * self.keeps_axes])
 
         pixels, total = b.let(height * width), b.variable(splat(b, 0.0))
-        with b.loop(divide_up(pixels, _PIECE)) as piece:
-            start = b.tensor("input").at((b.task * pixels + piece * _PIECE) * b.lanes)
-            count = least(_PIECE, pixels - piece * _PIECE)
+        with b.pieces(pixels, _PIECE) as (first, count):
+            start = b.tensor("input").at((b.task * pixels + first) * b.lanes)
             total.set(summed(b, count, lambda i: (start + i * b.lanes).load()) + total.get())
         mean = total.get() / splat(b, converted(pixels, "float32"))
         image, block = b.split(b.task, [0, blocks])

@@ -7,7 +7,7 @@ piece at a time while that is in the cache, and once more to normalise them.
 from dataclasses import dataclass
 from math import lcm
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, equal, least
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, equal
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.strided import require_stated
 from collage.kernels.codegen.vector import converted, fma, splat, summed, unary
@@ -71,9 +71,9 @@ class GroupNormalization:
 def _moments(b: Builder, plane: Pointer, pixels: Expr) -> tuple[Expr, Expr]:
     """Each lane's mean and variance. Pieces are merged by Chan's formula, which cancels nothing."""
     mean, squares = (b.variable(splat(b, 0.0)) for _ in range(2))
-    with b.loop(divide_up(pixels, _PIECE)) as piece:
-        start, count = plane.at(piece * _PIECE * b.lanes), least(_PIECE, pixels - piece * _PIECE)
-        before, size = (b.let(splat(b, converted(n, "float32"))) for n in (piece * _PIECE, count))
+    with b.pieces(pixels, _PIECE) as (first, count):
+        start = plane.at(first * b.lanes)
+        before, size = (b.let(splat(b, converted(n, "float32"))) for n in (first, count))
         own = b.let(summed(b, count, lambda i: (start + i * b.lanes).load()) / size)
 
         def squared_distance(i: Expr) -> Expr:

@@ -50,7 +50,7 @@ def _fit(
 def _polynomial(b: Builder, coefficients: Sequence[float], x: Expr) -> Expr:
     result = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
-        result = b.in_turn(fma(b, result, x, coefficient))
+        result = b.kept_in_order(fma(b, result, x, coefficient))
     return result
 
 

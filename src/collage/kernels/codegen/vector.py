@@ -38,12 +38,18 @@ def weighted(b: Builder, weights: Iterable[float], values: Sequence[Expr]) -> Ex
     return result
 
 
+def reduced(
+    b: Builder, terms: Iterable[Expr], combine: Callable[[Expr, Expr], Expr], neutral: float
+) -> Expr:
+    """Of the vectors that a loop yields `WAYS` at a time, in as many independent chains."""
+    parts = [b.variable(splat(b, neutral)) for _ in range(WAYS)]
+    for term, part in zip(terms, cycle(parts), strict=False):
+        part.set(combine(part.get(), term))
+    return b.let(reduce(combine, (part.get() for part in parts)))
+
+
 def summed(b: Builder, count: Expr, term: Callable[[Expr], Expr]) -> Expr:
-    """Of so many vectors, in several chains that do not wait for each other."""
-    parts = [b.variable(splat(b, 0.0)) for _ in range(WAYS)]
-    for i, part in zip(b.unrolled(count, WAYS), cycle(parts), strict=False):
-        part.set(term(i) + part.get())
-    return b.let(reduce(add, (part.get() for part in parts)))
+    return reduced(b, map(term, b.unrolled(count, WAYS)), add, 0.0)
 
 
 def sum_of_squares(b: Builder, values: Sequence[Expr]) -> Expr:

@@ -28,16 +28,19 @@ class Window:
         return divide(padding + int(self.auto_pad == "SAME_LOWER"), 2)
 
     @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
     def most_pads(self) -> tuple[int, int]:
         return (self.taps // 2,) * 2 if self.auto_pad else self.pads
 
     def output_size(self, size: Expr) -> Expr:
         if self.auto_pad:
             return divide_up(size, self.stride)
-        extent = (self.taps - 1) * self.dilation + 1
         if self.transposed:
-            return (size - 1) * self.stride + extent - sum(self.pads)
-        return divide(size + sum(self.pads) - extent + self.stride, self.stride)
+            return (size - 1) * self.stride + self.extent - sum(self.pads)
+        return divide(size + sum(self.pads) - self.extent + self.stride, self.stride)
 
     @property
     def taps_a_phase(self) -> int:

@@ -2,13 +2,15 @@
 
 from collage.kernels.families import (
     attention,
+    bottleneck,
     chain,
     conv,
     depthwise,
     product,
     quantized,
     recurrent,
+    shapes,
 )
 
-_MODULES = attention, product, conv, depthwise, quantized, recurrent, chain
-FAMILIES = [module.FAMILY for module in _MODULES]
+_MODULES = attention, product, conv, depthwise, bottleneck, quantized, recurrent, shapes, chain
+FAMILIES = [*(module.FAMILY for module in _MODULES), product.SIBLINGS]

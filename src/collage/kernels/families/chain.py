@@ -110,6 +110,8 @@ def _plain_call(region: Region, target: Target) -> Call:
     axis = wide_axes[-1] if wide_axes and not is_by_rows else -1
     operands = accesses(translation, shape, axis)
     need(not program.reductions or _spans_rows(program, operands), "it ends in a reduction")
+    widths = {(1, *max(shapes, key=sum))[-1] for shapes in translation.shapes}
+    need(not program.reductions or widths <= {1, *shape[-1:]}, "its rows differ in length")
     outputs = {f"tap{number}": value for number, value in enumerate(tapped)}
     need(all(value.observed == result.observed for value in tapped), "its outputs differ in shape")
     taps = tuple((name, translation.slot(value)) for name, value in outputs.items())

@@ -180,7 +180,10 @@ def _winograd_variants(region: Region, problem: Problem, target: Target) -> list
         is_near = follows_convolution(region.graph, region.nodes[0])
         reading = [{**knobs, "blocked": _INPUT_ALONE} for knobs in tilings[: 2 * is_near]]
         return [*supported(reading, lambda knobs: _call(region, knobs, target)), *plain]
-    return [*({**knobs, "blocked": 1} for knobs in tilings), plain[0]]
+    blocked: list[Knobs] = [{**knobs, "blocked": 1} for knobs in tilings]
+    if target.instructions.shares_blocks:  # The layers around it are in blocks, whoever runs them.
+        return [*blocked, plain[0]]
+    return [knobs for pair in zip(blocked, plain, strict=True) for knobs in pair]
 
 
 def _rungs(region: Region, target: Target) -> list[Knobs]:

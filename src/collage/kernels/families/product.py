@@ -1,5 +1,7 @@
 """Offers MatMul, Gemm and pointwise Conv, with the element-wise nodes and layout behind them.
 
+The family `siblings` offers several products of one input as one. Both have these knobs:
+
 - `algorithm`: `packed` or `strassen`. A 2-D convolution in the host's blocks may also be `direct`,
   and one on plain tensors is `planar`.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from collage import rules
 from collage.graph.graph import Value
 from collage.graph.region import Region
+from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
@@ -55,6 +58,7 @@ from collage.kernels.matching.product import (
     sides_of,
 )
 from collage.kernels.matching.rungs import channels_for, weight_operands
+from collage.kernels.matching.siblings import as_one_product, sibling_offers
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import is_dense, micro_kernel_for
 from collage.kernels.sizes import ceil_div, padded_stride, round_up
@@ -176,6 +180,33 @@ def _rungs(region: Region, target: Target) -> Sequence[Knobs]:
     return supported(variants, lambda knobs: _call(region, knobs, target))
 
 
+def _siblings_call(region: Region, knobs: Knobs, target: Target) -> Call:
+    rewritten, isa = as_one_product(region), target.instructions
+    node, *bias, split = rewritten.nodes
+    need(len(shape_of(node.reads[0])) >= 2, "its input is not a matrix")
+    need(shape_of(split.outputs[0])[-1] % isa.lanes == 0, "its columns do not fill vectors")
+    translation = Translation(result := node.outputs[0])
+    for add in bias:  # The host's model lacks the joined row, so it is the kernel's own.
+        translation.redefine(add.reads[1], translation.constant(add.reads[1].array()))
+    epilogue = epilogue_of(translation, bias, result, split.reads[0])
+    sink = Output(matrix_of(node).shape[1], epilogue, Destination(parts=len(split.outputs)))
+    kernel, weights = _packed_gemm(rewritten, None, sink, knobs, isa)
+    outputs = {f"output{number or ''}": value for number, value in enumerate(split.outputs)}
+    inputs = {"input": node.reads[0], **weights, **translation.operands}
+    return Call(kernel, inputs, outputs, rewritten=rewritten)
+
+
+def _siblings_variants(region: Region, target: Target) -> Sequence[Knobs]:
+    kinds = variants_by_algorithm(as_one_product(region).nodes[0], target.instructions)
+    return interleaved(kinds, lambda knobs: _siblings_call(region, knobs, target))
+
+
+def _siblings_rungs(region: Region, target: Target) -> Sequence[Knobs]:
+    rewritten = as_one_product(region)
+    variants = rung_variants(rewritten.graph, rewritten.nodes[0], target.instructions)
+    return supported(variants, lambda knobs: _siblings_call(region, knobs, target))
+
+
 def _upgrade(knobs: Knobs) -> Knobs:
     if "span" in knobs or "panels" in knobs:
         return upgraded(knobs, "direct" if "span" in knobs else "planar")
@@ -209,3 +240,10 @@ def _anchors() -> rules.Rule:
 
 _RULE = with_destinations(rules.fuse(_anchors(), is_elementwise))
 FAMILY = Family("product", _RULE, _variants, _call, _upgrade, _rungs)
+SIBLINGS = Family(
+    "siblings",
+    rules.Rule(sibling_offers),
+    _siblings_variants,
+    _siblings_call,
+    rungs=_siblings_rungs,
+)

@@ -34,7 +34,8 @@ def variants_by_algorithm(node: Node, isa: Isa) -> list[list[Knobs]]:
     if depth and columns:
         pixels = prod(shape_of(node.outputs[0])[2:])
         kinds += [[direct_knobs(depth, columns, pixels, isa)], _packed_variants(node, isa)]
-    if (depth, columns) != matrix_of(node).shape:  # The plain layout has no spare channels.
+    # The plain layout has no spare channels, and needs no reorder beside a host without blocks.
+    if (depth, columns) != matrix_of(node).shape or not isa.shares_blocks:
         kinds.append(_planar_variants(node, isa))
     return sorted(kinds, key=lambda kind: -micro_kernels(isa)[kind[0]["micro_kernel"]].speed)
 

@@ -1,6 +1,6 @@
 """What the families that multiply share: their knobs for the core, and the direct algorithm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
@@ -58,17 +58,20 @@ def rungs_for(size: Size, isa: Isa, *, are_weights_constant: bool = True) -> lis
     ]
 
 
-def direct_knobs(depth: int, columns: int, pixels: int, isa: Isa) -> Knobs:
-    """For runs of this many pixels."""
+def direct_tile(columns: int, pixels: int, isa: Isa, widths: Iterable[int] = range(1, 5)) -> Tile:
+    """For runs of this many pixels, and of one of these widths in vectors."""
     all_vectors = columns // isa.lanes
 
     def cycles(tile: Tile) -> float:
         loads = (tile.rows + 2) * ceil_div(all_vectors, tile.vectors) + all_vectors
         return ceil_div(pixels, tile.rows) * (tile.rows * all_vectors + loads / 4)
 
-    tiles = [Tile(rows, vectors) for vectors in range(1, 5) for rows in range(4, 15)]
-    tile = min((t for t in tiles if (t.rows + 1) * t.vectors < isa.registers), key=cycles)
-    block = min(max(_DIRECT_FLOATS // depth, 48), 256)
+    tiles = [Tile(rows, vectors) for vectors in widths for rows in range(4, 15)]
+    return min((t for t in tiles if (t.rows + 1) * t.vectors < isa.registers), key=cycles)
+
+
+def direct_knobs(depth: int, columns: int, pixels: int, isa: Isa) -> Knobs:
+    tile, block = direct_tile(columns, pixels, isa), min(max(_DIRECT_FLOATS // depth, 48), 256)
     return {**core_knobs("direct", FLOAT32, tile), "block": round_up(block, tile.rows)}
 
 

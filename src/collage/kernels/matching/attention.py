@@ -20,7 +20,7 @@ from collage.kernels.matching.translate import Translation
 from collage.kernels.matching.view import permutation
 
 
-def _factor(region: Region, name: str, value: Value) -> tuple[Factor, dict[str, Value]]:
+def factor_of(region: Region, name: str, value: Value) -> tuple[Factor, dict[str, Value]]:
     """How the region moves and scales a tensor, with that tensor and the other inputs of that."""
     producer = producer_in(region, value)
     if producer is None:
@@ -28,10 +28,10 @@ def _factor(region: Region, name: str, value: Value) -> tuple[Factor, dict[str, 
     if producer.op == "Mul":
         scaled, scale = sorted(filter(None, producer.inputs), key=is_one_number)
         need(is_one_number(scale), "it is not attention")
-        factor, inputs = _factor(region, name, scaled)
+        factor, inputs = factor_of(region, name, scaled)
         own = f"{name}_scale{len(factor.scales)}"
         return replace(factor, scales=(*factor.scales, own)), inputs | {own: scale}
-    factor, inputs = _factor(region, name, producer.reads[0])
+    factor, inputs = factor_of(region, name, producer.reads[0])
     move = move_of(producer, value, f"{name}_shape")
     if isinstance(move, Cut):
         need(move.stated not in inputs, "it is not attention")
@@ -48,7 +48,7 @@ def attention_of(region: Region) -> tuple[Heads, dict[str, Operand], int]:
     need(shapes[0][:-2] == shape_of(weighing.outputs[0])[:-2], "its queries are shared")
     need(shapes[0][-1] and shapes[2][-1], "its heads are empty")
     names = "queries", "keys", "values"
-    (q, k, v), inputs = zip(*map(partial(_factor, region), names, multiplied), strict=True)
+    (q, k, v), inputs = zip(*map(partial(factor_of, region), names, multiplied), strict=True)
     last, order = region.nodes[-1], tuple(range(rank))
     if last is not weighing:
         need(last.op == "Transpose" and last.reads == weighing.outputs, "it is not attention")

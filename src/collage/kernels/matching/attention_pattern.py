@@ -83,6 +83,10 @@ def _guarded(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:
         yield from (match | {test.index, node.index} for match in _KEPT(graph, node.input(2)))
 
 
+def _is_batched(node: Node) -> bool:
+    return all(len(value.shape or ()) > 2 for value in node.reads)
+
+
 # One product may give queries, keys and values. It is divided before the cut into heads, or after.
 _DIVIDING = ("Slice", "Split")
 _DIVIDED = rules.op("Reshape", rules.either(*map(rules.op, _DIVIDING)))
@@ -96,6 +100,9 @@ _TRANSPOSED = rules.optional("Transpose", rules.either(rules.anything, _PART))
 _SCALED = rules.optional("Mul", _TRANSPOSED, _one_number)
 _WEIGHTS = rules.op("Softmax", _scores)
 _KEPT = rules.either(_WEIGHTS, *(rules.op(op, _WEIGHTS, where=is_elementwise) for op in _COPIES))
+_TRANSPOSABLE = rules.optional("Transpose", rules.anything)
+# A relative position's term, or weights that are read twice, leave attention in such parts.
+BATCHED_PRODUCT = rules.op("MatMul", _TRANSPOSABLE, _TRANSPOSABLE, where=_is_batched)
 ATTENTION = rules.optional(
     "Transpose", rules.op("MatMul", rules.either(_KEPT, _guarded), _TRANSPOSED)
 )

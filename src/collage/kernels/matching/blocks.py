@@ -1,7 +1,8 @@
-"""The host's blocked layout, and which tensors can be in it.
+"""The blocked layout, and which tensors can be in it.
 
-The host pads the last block of channels. Kernels compute the spare channels like any other, from
-weights of zero, and store zeros there so that they cannot spoil the next layer.
+An image lies as [image][block of channels][row][column][lane]. The last block is padded. Kernels
+compute the spare channels like any other, from weights of zero, and store zeros there so that they
+cannot spoil the next layer.
 """
 
 import numpy as np
@@ -16,12 +17,12 @@ _NEAR = 8  # nodes
 
 def blocked_channels(value: Value, isa: Isa) -> int:
     """A tensor's channels in the blocked layout, spare ones included. 0 if it cannot be in it."""
-    if len(shape := shape_of(value)) != 4 or isa.block != isa.lanes:
+    if len(shape := shape_of(value)) != 4:
         return 0
     # Padding would hide another number of channels, and the host reorders only multiples of four.
     channels, is_proven = shape[1], (value.dims or ())[1:2] == shape[1:2]
-    can_pad = is_proven and channels > isa.block and channels % 4 == 0
-    return round_up(channels, isa.block) if can_pad or channels % isa.block == 0 else 0
+    can_pad = is_proven and channels > isa.lanes and not (isa.shares_blocks and channels % 4)
+    return round_up(channels, isa.lanes) if can_pad or channels % isa.lanes == 0 else 0
 
 
 def has_proven_blocks(value: Value, isa: Isa) -> bool:

@@ -29,7 +29,8 @@ def need_unblocked_on_host(graph: Graph, node: Node, isa: Isa) -> None:
     """The host keeps the blocks for a pool whose channels fill them."""
     need_blocks_in_front(graph, node, isa)
     data = node.reads[0]
-    need(blocked_channels(data, isa) > shape_of(data)[1], "the host runs it in blocks itself")
+    is_padded = blocked_channels(data, isa) > shape_of(data)[1]
+    need(is_padded or not isa.shares_blocks, "the host runs it in blocks itself")
 
 
 def pool_of(node: Node) -> tuple[str, list[Window]]:

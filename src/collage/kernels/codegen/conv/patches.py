@@ -67,4 +67,4 @@ class _BoundPatches:
             )
 
     def _length(self, count: Expr) -> Expr:
-        return (count - 1) * self.wide.stride + (self.wide.taps - 1) * self.wide.dilation + 1
+        return (count - 1) * self.wide.stride + self.wide.extent

@@ -73,8 +73,12 @@ class BoundDepthwise:
         store: Callable[[Expr, Expr], None],
         *,
         fetches_next_block: bool = False,
+        line_at: Callable[[Expr], Pointer] | None = None,
     ) -> None:
-        """Calls `store(i, vector)` for `count` pixels from the (image, row, column) at `place`."""
+        """Calls `store(i, vector)` for `count` pixels from the (image, row, column) at `place`.
+
+        `line_at` gives each of the block's input rows, if those are not in the tensor `input`.
+        """
         b, lanes, (tall, wide) = self.b, self.b.lanes, self.windows
         plane = b.tensor("input").at(dot([place[0], block * lanes], self.strides[:2]))
         top = b.let(place[1] * tall.stride - tall.before(self.shape[2]))
@@ -90,11 +94,13 @@ class BoundDepthwise:
                 with b.loop(tall.taps) as tap:
                     y = b.let(top + tap * tall.dilation)
                     with b.when(is_within(y, self.shape[2])):
-                        line = plane.at(y * self.strides[2] + left * lanes)
+                        line = (line_at(y) if line_at else plane + y * self.strides[2]).at(
+                            left * lanes
+                        )
                         for word in range(0, strip * wide.stride * lanes, LINE) if ahead else ():
                             (line + self.strides[1] * lanes + word).prefetch()
                         self._add_line(sums, line, left, b.let(block * tall.taps + tap))
-                for i in b.in_turns(range(strip), self.epilogue.ways):
+                for i in b.in_groups(range(strip), self.epilogue.ways):
                     value = self._finished(sums[i].get(), top, left + i * wide.stride)
                     moved = self.epilogue.moved(operands, -1, first + i)
                     store(first + i, self.epilogue.apply(value, moved, 0))

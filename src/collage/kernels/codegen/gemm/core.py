@@ -106,7 +106,7 @@ class Gemm:
         source = self.source.bind(b, self)
         sink = self.sink.bind(b, self, source)
         tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
-        b.launch(tasks.count, output=sink.shape)
+        b.launch(tasks.count, **dict.fromkeys(b.outputs, sink.shape))
 
         share, macro_kernel = tasks.own(b), MacroKernel(b, self.micro_kernel, self.tile)
         with b.when(is_new := b.claim_scratch(share.block)):

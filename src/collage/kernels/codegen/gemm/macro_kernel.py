@@ -32,6 +32,7 @@ from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule,
 from collage.kernels.codegen.gemm.rounding import rounded_rows
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import Scales, Tile, TileProduct
+from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 _STREAMS = 4
@@ -103,6 +104,25 @@ class MacroKernel:
                 (source + _ROWS_AHEAD * stride).prefetch()
                 target = into + (panel * depth + row) * width + start
                 target.store(source.load(b.mask(0, end - column)))
+
+    def pack_columns(
+        self,
+        into: Pointer,
+        rows: Expr,
+        columns: Expr,
+        matrix: Pointer,
+        stride: Expr,
+        depth: Expr,
+    ) -> None:
+        """Likewise from columns that are `stride` apart. `depth` is `rows`, in whole vectors."""
+        b, lanes, vectors = self.b, self.b.lanes, self.tile.vectors
+        with b.loop(divide_up(columns, vectors * lanes) * vectors) as group:
+            panel, vector = b.split(group, [0, vectors])
+            target = into.at((panel * depth * vectors + vector) * lanes)
+            own = [matrix.at(least(group * lanes + i, columns - 1) * stride) for i in range(lanes)]
+            for row, mask in b.vectors(rows):
+                for i, x in enumerate(transpose(b, [(column + row).load(mask) for column in own])):
+                    (target + (row + i) * vectors * lanes).store(x)
 
     def _nest(self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, streams: int = 1) -> None:
         b, width = self.b, tile.vectors * self.b.lanes

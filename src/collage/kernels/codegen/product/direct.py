@@ -123,7 +123,7 @@ class _BoundDirectOutput:
             with b.loop(place.tile.vectors) as vector:
                 starts = self.epilogue.rows([rows.image, column + vector * lanes, 0, 0])
                 target = output.at((vector * self.plane + pixel) * lanes)
-                for row in b.in_turns(range(place.tile.rows), self.epilogue.ways):
+                for row in b.in_groups(range(place.tile.rows), self.epilogue.ways):
                     pairs = zip(starts, self.steps, strict=True)
                     operands = [own + (pixel + row) * step for own, step in pairs]
                     value = (self.results + row * self.stride + vector * lanes).load()

@@ -191,7 +191,8 @@ class BoundOutput:
 
     def prefetch(self, row: Expr, column: Expr, tile: Tile) -> None:
         """Ask for a tile's lines of the output and of residuals, so that they come meanwhile."""
-        b, columns = self.b, self.sink.columns
+        b, columns = self.b, self.sink.columns // self.sink.destination.parts
+        output, column = self.destination.part_of(column)
         if self.blocked:
             pixels = self.grid[1] * self.grid[2]
             image, pixel = b.split(row, [0, pixels])
@@ -201,7 +202,7 @@ class BoundOutput:
             ]
         else:
             runs = [((row + i) * columns + column, self.width) for i in range(tile.rows)]
-        output, residuals = self.destination.output, self.epilogue.full_size()
+        residuals = self.epilogue.full_size()
         for place, floats in runs:
             for line in range(0, floats, LINE):
                 if not self.sink.destination.order:
@@ -243,7 +244,7 @@ class BoundOutput:
                                 destination.store_transposed(output, count, own)
                         branches.enter_context(b.otherwise())
                     for i in b.unrolled(count, ceil_div(ways, together)):
-                        for vector in b.in_turns(range(together), ways):
+                        for vector in b.in_groups(range(together), ways):
                             target = outputs[vector] + i * destination.strides[along]
                             destination.store(target, finished(i, vector, mask), mask)
 
