@@ -29,12 +29,14 @@ _LOGITS = {FINE: ("error", 0.002), COARSE: ("kl", 0.01)}
 _FEATURES = {FINE: ("error", 0.002), COARSE: ("cosine", 0.999)}
 # A relative difference of 0.045 is what a cosine of 0.999 allows.
 _WAVES = {FINE: (SPECTRAL, 0.002), COARSE: (SPECTRAL, 0.045)}
+_MAPS = {FINE: ("error", 0.002), COARSE: ("error", 0.045)}  # Their blank rows have no cosine.
 BUDGETS = {
     "gpt2": _LOGITS,
     "vit": _LOGITS,
     "resnet18": _LOGITS,
     "resnet50": _LOGITS,
     "piper": _WAVES,
+    "ocr_detector": _MAPS,
 }
 _TRANSFORMERS = ("minilm", "bert", "gpt2", "vit", "whisper")
 _RACE_SECONDS, _TIMED = 20, 3
@@ -51,7 +53,7 @@ def is_within(metric: str, score: float, limit: float) -> bool:
 def measure_budgets(entry: Entry, threads: int) -> dict[str, Any]:
     seen, unseen = samples_of(entry)
     budgets = dict(BUDGETS.get(entry.name, _FEATURES))
-    metrics = [metric for metric, _ in budgets.values()]
+    metrics = list({metric: None for metric, _ in budgets.values()})
     cells: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder, workers = Path(name), Workers(Path(name), 1)

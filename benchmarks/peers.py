@@ -1,5 +1,7 @@
 """Each single engine on the original model, at its best settings for the given samples."""
 
+import ctypes
+import platform
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +16,8 @@ from collage.runtime.ort import Feeds
 from collage.runtime.steps import Run
 
 Loader = Callable[[Path, Sequence[Feeds], int], Run]
+
+_FLUSH_BITS = 0x8040  # flush to zero, and denormals are zero
 
 
 def _fixed_shapes(samples: Sequence[Feeds]) -> dict[str, tuple[int, ...]] | None:
@@ -30,8 +34,40 @@ def onnxruntime_peer(model: Path, samples: Sequence[Feeds], threads: int) -> Run
             for dim, size in zip(dims, shapes[value.name], strict=False):
                 if dim.dim_param:
                     options.add_free_dimension_override_by_name(dim.dim_param, size)
+    if platform.machine() == "x86_64" and _has_denormal_weights(model):
+        return _flushing_denormals(model, options)
     session = ort.open_session(model, options)
     return lambda feeds: session.run(None, feeds)
+
+
+def _has_denormal_weights(model: Path) -> bool:
+    graph = onnx.load(model).graph
+    constants = (a.t for node in graph.node for a in node.attribute if a.name == "value")
+    tensors = (t for t in (*graph.initializer, *constants) if t.data_type == onnx.TensorProto.FLOAT)
+    sizes = (np.abs(onnx.numpy_helper.to_array(tensor)) for tensor in tensors)
+    return any(np.any((own > 0) & (own < np.finfo(np.float32).tiny)) for own in sizes)
+
+
+def _flushing_denormals(model: Path, options: Any) -> Run:
+    """The host sets the mode of its own threads, and only once that of the calling one, for good.
+
+    Other contenders share that thread, so here it has the mode for the length of each call.
+    """
+    libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()  # fenv_t, which ends in MXCSR
+    libm.fegetenv(usual)
+    flushing = (ctypes.c_uint32 * 8)(*usual[:7], usual[7] | _FLUSH_BITS)
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    session = ort.open_session(model, options)
+    libm.fesetenv(usual)
+
+    def run(feeds: Feeds) -> Any:
+        libm.fesetenv(flushing)
+        try:
+            return session.run(None, feeds)
+        finally:
+            libm.fesetenv(usual)
+
+    return run
 
 
 def openvino_peer(

@@ -1,4 +1,4 @@
-"""Real inputs, for judging lowered precision: prose, photographs and speech.
+"""Real inputs, for judging lowered precision: prose, print, photographs and speech.
 
 Each model gets samples for the search, and as many from other sources that the search never sees.
 """
@@ -7,6 +7,7 @@ Each model gets samples for the search, and as many from other sources that the 
 # ruff: noqa: RUF001
 
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,9 +16,15 @@ import numpy as np
 from . import speech, text
 from .catalogue import Entry, build
 from .pictures import IMAGENET_MEAN, IMAGENET_STD
-from .specimen import Sample, run
+from .specimen import Array, Sample, run
 
-COUNT = 32
+COUNT, _PAGES = 32, 12
+_FONTS = (
+    "DejaVuSans",
+    "DejaVuSansMono",
+    "DejaVuSerif",
+    "STIXGeneral",
+)  # They come with Matplotlib.
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "grass", "retina")
 
 # With `speech.SENTENCES`, twenty sentences of American English.
@@ -53,18 +60,49 @@ def samples_of(entry: Entry) -> tuple[Path, Path]:
     return folders
 
 
-def _prose(entry: Entry, half: int) -> list[Sample]:
-    """Passages of Python's own manual, of 64 to 192 tokens."""
+def _passages(half: int, count: int) -> list[str]:
+    """From one half of Python's own manual."""
     from pydoc_data.topics import topics
 
     parts = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     paragraphs = list({p: None for p in parts if len(p) > 250 and not re.search("[=|>*-]{2}", p)})
     own = np.array_split(np.array(paragraphs, object), 2)[half]
-    passages = (" ".join(passage) for passage in np.array_split(own, COUNT))
+    return [" ".join(passage) for passage in np.array_split(own, count)]
+
+
+def _prose(entry: Entry, half: int) -> list[Sample]:
+    """Passages of 64 to 192 tokens."""
     lengths = np.random.default_rng(half).integers(64, 193, COUNT).tolist()
-    return text.encoded(
-        entry.weights, list(np.load(entry.tune)), zip(passages, lengths, strict=True)
-    )
+    passages = zip(_passages(half, COUNT), lengths, strict=True)
+    return text.encoded(entry.weights, list(np.load(entry.tune)), passages)
+
+
+def _printed(passage: str, size: tuple[int, int], pitch: int, random: np.random.Generator) -> Array:
+    """A grainy, blurred scan of it, from -1 to 1, with a line of text for every `pitch` pixels."""
+    from matplotlib import get_data_path
+    from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+    face = Path(get_data_path(), "fonts", "ttf", f"{random.choice(_FONTS)}.ttf")
+    font = ImageFont.truetype(face, round(0.62 * pitch))
+    page = Image.new("L", size[::-1], int(random.integers(170, 250)))
+    ink, letters = int(random.integers(0, 80)), round(size[1] / font.getlength("n"))
+    for number, line in enumerate(textwrap.wrap(passage, letters)[: size[0] // pitch]):
+        ImageDraw.Draw(page).text((4, (number + 0.1) * pitch), line, ink, font)
+    grey = np.array(page.filter(ImageFilter.GaussianBlur(random.uniform(0.3, 1)))) / 127.5 - 1
+    return np.clip(grey + random.normal(0, 0.03, (3, *size)), -1, 1).astype(np.float32)
+
+
+def _pages(entry: Entry, half: int) -> list[Sample]:
+    random = np.random.default_rng(half)
+    pitches = random.integers(26, 60, _PAGES).tolist()
+    pages = zip(_passages(half, _PAGES), pitches, strict=True)
+    return [{"x": _printed(passage, (736, 736), pitch, random)[None]} for passage, pitch in pages]
+
+
+def _lines(entry: Entry, half: int) -> list[Sample]:
+    random = np.random.default_rng(half)
+    pages = (_printed(passage, (6 * 48, 320), 48, random) for passage in _passages(half, _PAGES))
+    return [{"x": np.stack(np.split(page, 6, axis=1))} for page in pages]
 
 
 def _photographs(entry: Entry, half: int) -> list[Sample]:
@@ -103,5 +141,7 @@ _MAKERS: dict[str, Callable[[Entry, int], list[Sample]]] = {
     **dict.fromkeys(("vit", "resnet18", "resnet50"), _photographs),
     "whisper": _speech,
     "piper": _phonemes,
+    "ocr_detector": _pages,
+    "ocr_recognizer": _lines,
 }
 NAMES = tuple(_MAKERS)

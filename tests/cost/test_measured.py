@@ -65,7 +65,7 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
 
 def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path, monkeypatch):
     graph, feeds = chain_of(["Sin"], tmp_path)
-    prices = {"direct": 0.5, "close": 0.6, "far": 0.9}
+    prices = {"direct": 0.5, "close": 0.54, "far": 0.9}
     names = ["direct", "close", "far", "close", "far"]
     kernels = [on_tvm(graph, 0, (("algorithm", x), ("rank", i))) for i, x in enumerate(names)]
 

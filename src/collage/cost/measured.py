@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 from collage.backends.backend import EngineBackend, rungs_of
 from collage.cost.playoff import finalists, heaviest
 from collage.cost.runner import Runner
-from collage.cost.standings import Standings
+from collage.cost.standings import Kind, Standings
 from collage.cost.trials import Instances, Priced, Trials, priced_alike
 from collage.graph.graph import Graph
 from collage.graph.region import Region
+from collage.kernels.matching.blocks import follows_convolution
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Seconds, Unknown
 from collage.rules import Offer
@@ -21,7 +22,7 @@ Work = tuple[str, int]  # a backend, and a region's heaviest node
 
 # The least share of the model's time for which a kernel's first, second and later variants are
 # measured, and an engine's region. A rung's first variant counts as a second.
-_KERNEL_SHARES = (0.001, 0.005, 0.012, 0.02, 0.03, 0.045, 0.06)
+_KERNEL_SHARES = (0.001, 0.005, 0.012, 0.02, 0.04, 0.08, 0.3)
 _ENGINE_SHARE = 0.1
 _SHARE_FOR_LOSERS = 0.1  # from which a layer gets even the kinds of kernel that always lose
 # Kernels are so many times as fast as the host, and left no more than this share of the time
@@ -29,7 +30,9 @@ _SHARE_FOR_LOSERS = 0.1  # from which a layer gets even the kinds of kernel that
 _KERNEL_LEAD, _UNTRIED_SHARE = 1.15, 0.15
 _STRETCH_LUCK = 1.15  # how much better an engine may do on a stretch than on the whole
 _RUNG_LEAD = 1.15
-_FAR_BEHIND = 1.3  # times a rival's time. No further variant makes up for that.
+# Times a rival's time. No further variant of an algorithm makes up for the first, and no other
+# sizes of a kind for the second.
+_FAR_BEHIND, _BEHIND = 1.3, 1.1
 # What measuring a kernel is expected to save of its layer's time: as the first of its precision,
 # and as another variant, less for the later ones. A trial takes seconds, so its layers must promise
 # a share of the whole.
@@ -38,7 +41,7 @@ _USUAL_TRIAL = 4.0  # seconds. A longer one must promise more.
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
-_LOSER = Unknown("its kind has kept losing on this CPU", settled=True)
+_LOSER = Unknown("its kind seldom wins on this CPU", settled=True)
 _OUTPACED = Unknown("kernels are far ahead of the host here", settled=True)
 # Not settled, as a search without an accuracy budget would measure it.
 _OUTCLASSED = Unknown("another precision is faster here")
@@ -152,19 +155,35 @@ class MeasuredEstimator:
         tried = [ratio for other, ratio in rivals.items() if _is_alike(other, first)]
         if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2):
             return _HOPELESS
-        if rank and self._is_far_behind(first):
+        if self._is_behind(first, _algorithm, _FAR_BEHIND) or self._is_behind(
+            first, Kind.of, _BEHIND
+        ):
             return _HOPELESS
-        has_rival = any(other.rung == first.rung for other in rivals)
-        is_spared = has_rival and share < _SHARE_FOR_LOSERS
-        return _LOSER if is_spared and self._standings.always_loses(first) else None
+        if share >= _SHARE_FOR_LOSERS or all(other.rung != first.rung for other in rivals):
+            return None
+        is_loser = self._standings.always_loses(first) or self._leaves_blocks(first)
+        return _LOSER if is_loser else None
 
-    def _is_far_behind(self, candidate: Candidate) -> bool:
-        """Whether its backend's algorithm is, among this region's kernels of the same precision."""
-        best: dict[tuple[str, object], float] = defaultdict(lambda: math.inf)
+    def _is_behind(
+        self, candidate: Candidate, like: Callable[[Candidate], object], factor: float
+    ) -> bool:
+        """Whether its like is, among this region's kernels of the same precision."""
+        best: dict[object, float] = defaultdict(lambda: math.inf)
         for other, ratio in self._by_region[candidate.region].items():
             if other.rung == candidate.rung:
-                best[_algorithm(other)] = min(best[_algorithm(other)], ratio)
-        return _FAR_BEHIND * min(best.values(), default=0) < best[_algorithm(candidate)] < math.inf
+                best[like(other)] = min(best[like(other)], ratio)
+        return factor * min(best.values(), default=0) < best[like(candidate)] < math.inf
+
+    def _leaves_blocks(self, candidate: Candidate) -> bool:
+        """Whether it is plain between convolutions that the host keeps in blocks."""
+        region = candidate.region
+        if dict(candidate.variant).get("blocked") != 0:
+            return False
+        is_near = follows_convolution(region.graph, region.nodes[0])
+        has_blocked = any(
+            dict(other.variant).get("blocked") == 1 for other in self._by_region[region]
+        )
+        return is_near and has_blocked and self._runner.target.instructions.shares_blocks
 
     def _is_outclassed(self, candidate: Candidate, rank: int) -> bool:
         """A layer that has a faster rung seldom stays exact. A rung that is no faster is no use."""
