@@ -113,6 +113,16 @@ def test_what_replaces_blocked_kernels_is_right(tmp_path, monkeypatch):
     assert_right(load_steps(tmp_path, [step], step.outputs, 2))
 
 
+def test_kernels_in_blocks_of_their_own_build_as_planned(tmp_path, monkeypatch):
+    monkeypatch.setattr("collage.pipeline.foreign._links_for", lambda architecture: True)
+    monkeypatch.setattr("collage.pipeline.foreign.fits_here", lambda isa: False)
+    plan = plan_for("neon", PINS["kernel"], tmp_path)
+    backends = backends_of(plan.target)
+    cover = cover_of(plan, graph_of(MODEL, FEEDS, tmp_path), backends)
+    assert [bool(backends["tvm"].call(c).blocked) for c in cover if not c.on_host] == [True]
+    assert buildable_here(plan, cover, {"tvm": backends["tvm"]}) == (plan, cover)
+
+
 def test_a_plan_for_the_host_alone_builds_for_any_cpu(tmp_path):
     plan = plan_for(OTHER_ARCHITECTURE.name, PINS["host"], tmp_path)
     collage.build(MODEL, plan).save(tmp_path / "bundle")

@@ -69,11 +69,11 @@ def buildable_here(
 
 
 def _unblocked(candidate: Candidate, backend: Backend) -> Candidate:
-    """Itself if it works in the plain layout, else a variant that does, else the host."""
+    """Itself if it does without the host's blocks, else a variant that does, else the host."""
     assert isinstance(backend, KernelBackend)
     variants = backend.variants(Offer(candidate.region, candidate.label))
     for choice in (candidate, *(replace(candidate, variant=variant) for variant in variants)):
-        if not any(backend.call(kernel).blocked for kernel in choice.innermost):
+        if all(call.reorders or not call.blocked for call in map(backend.call, choice.innermost)):
             return choice
     return Candidate(candidate.region, HOST)
 
