@@ -38,5 +38,5 @@ def saved(kind, folder):
 
 def with_failing_steps(session):
     """Its calls then go to the bundle's model for plain ONNX Runtime."""
-    session._run = Mock(side_effect=RuntimeError("A step fails."))
+    session._collage_bundle._run = Mock(side_effect=RuntimeError("A step fails."))
     return session

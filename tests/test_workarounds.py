@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import onnxruntime
 import pytest
 
-from collage.workarounds import ray_kept_local
+from collage.workarounds import is_host_field, name_model, ray_kept_local
+from tests.bundles import convolutions
 
 
 def printed(script, folder):
@@ -18,6 +21,14 @@ def test_tvm_would_import_pytorch_but_leaves_it_unimported_and_importable(tmp_pa
     (tmp_path / "torch.py").write_text("print('torch')")
     script = "import collage.kernels.codegen.builder; print('tvm'); import torch"
     assert printed(script, tmp_path) == ["tvm", "torch"]
+
+
+def test_the_hosts_session_keeps_its_state_in_private_fields():
+    data, named = convolutions().SerializeToString(), SimpleNamespace()
+    fields = vars(onnxruntime.InferenceSession(data))
+    name_model(named, data)
+    assert all(map(is_host_field, fields))
+    assert vars(named) == {name: fields[name] for name in vars(named)}
 
 
 def test_ray_reads_the_two_settings_that_keep_it_local(monkeypatch):

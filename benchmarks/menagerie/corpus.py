@@ -19,12 +19,8 @@ from .pictures import IMAGENET_MEAN, IMAGENET_STD
 from .specimen import Array, Sample, run
 
 COUNT, _PAGES = 32, 12
-_FONTS = (
-    "DejaVuSans",
-    "DejaVuSansMono",
-    "DejaVuSerif",
-    "STIXGeneral",
-)  # They come with Matplotlib.
+# They come with Matplotlib.
+_FONTS = ("DejaVuSans", "DejaVuSansMono", "DejaVuSerif", "STIXGeneral")
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "grass", "retina")
 
 # With `speech.SENTENCES`, twenty sentences of American English.
@@ -60,7 +56,7 @@ def samples_of(entry: Entry) -> tuple[Path, Path]:
     return folders
 
 
-def _passages(half: int, count: int) -> list[str]:
+def passages_of(half: int, count: int) -> list[str]:
     """From one half of Python's own manual."""
     from pydoc_data.topics import topics
 
@@ -73,11 +69,11 @@ def _passages(half: int, count: int) -> list[str]:
 def _prose(entry: Entry, half: int) -> list[Sample]:
     """Passages of 64 to 192 tokens."""
     lengths = np.random.default_rng(half).integers(64, 193, COUNT).tolist()
-    passages = zip(_passages(half, COUNT), lengths, strict=True)
+    passages = zip(passages_of(half, COUNT), lengths, strict=True)
     return text.encoded(entry.weights, list(np.load(entry.tune)), passages)
 
 
-def _printed(passage: str, size: tuple[int, int], pitch: int, random: np.random.Generator) -> Array:
+def printed(passage: str, size: tuple[int, int], pitch: int, random: np.random.Generator) -> Array:
     """A grainy, blurred scan of it, from -1 to 1, with a line of text for every `pitch` pixels."""
     from matplotlib import get_data_path
     from PIL import Image, ImageDraw, ImageFilter, ImageFont
@@ -95,13 +91,13 @@ def _printed(passage: str, size: tuple[int, int], pitch: int, random: np.random.
 def _pages(entry: Entry, half: int) -> list[Sample]:
     random = np.random.default_rng(half)
     pitches = random.integers(26, 60, _PAGES).tolist()
-    pages = zip(_passages(half, _PAGES), pitches, strict=True)
-    return [{"x": _printed(passage, (736, 736), pitch, random)[None]} for passage, pitch in pages]
+    pages = zip(passages_of(half, _PAGES), pitches, strict=True)
+    return [{"x": printed(passage, (736, 736), pitch, random)[None]} for passage, pitch in pages]
 
 
 def _lines(entry: Entry, half: int) -> list[Sample]:
     random = np.random.default_rng(half)
-    pages = (_printed(passage, (6 * 48, 320), 48, random) for passage in _passages(half, _PAGES))
+    pages = (printed(passage, (6 * 48, 320), 48, random) for passage in passages_of(half, _PAGES))
     return [{"x": np.stack(np.split(page, 6, axis=1))} for page in pages]
 
 

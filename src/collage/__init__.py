@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from collage.pipeline.api import build, optimize, partition, rewrite
     from collage.pipeline.result import Result
     from collage.plan.plan import Plan
-    from collage.runtime.session import Session, load
+    from collage.runtime.session import InferenceSession, Session, load
+    from collage.store.interception import enable
 
 __all__ = [
     "CollageError",
+    "InferenceSession",
     "InputError",
     "Plan",
     "Result",
     "Session",
     "build",
+    "enable",
     "load",
     "optimize",
     "partition",
@@ -34,5 +37,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that serving a bundle never loads the optimiser."""
     if name not in __all__:
         raise AttributeError(f"module 'collage' has no attribute {name!r}")
-    homes = {"Plan": "plan.plan", "Session": "runtime.session", "load": "runtime.session"}
+    homes = {"Plan": "plan.plan", "enable": "store.interception"}
+    homes |= dict.fromkeys(("InferenceSession", "Session", "load"), "runtime.session")
     return getattr(import_module(f"collage.{homes.get(name, 'pipeline.api')}"), name)

@@ -5,6 +5,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +23,20 @@ def hidden_module(name: str) -> Iterator[None]:
     finally:
         if is_hidden:
             del sys.modules[name]
+
+
+def is_host_field(name: str) -> bool:
+    """Whether ONNX Runtime's session may keep some of its state under this name.
+
+    All of that is private, and its methods and `IOBinding` only read it.
+    """
+    return name.startswith("_") and not name.endswith("_")
+
+
+def name_model(session: Any, model: str | os.PathLike[str] | bytes) -> None:
+    """Libraries such as optimum read where a session's model came from."""
+    session._model_path = None if isinstance(model, bytes) else os.fspath(model)
+    session._model_bytes = model if isinstance(model, bytes) else None
 
 
 def ray_kept_local() -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from collage.cli.commands import _COMMANDS
-from collage.cli.main import _parser, main
+from collage.cli.main import _MODULES, _parser, main
 from collage.plan.plan import Plan, PlannedRegion
 from collage.plan.target import Target
 from tests.bundles import IMAGE, saved
@@ -61,7 +61,7 @@ def test_commands_that_measure_nothing_need_no_module_that_windows_lacks(tmp_pat
     assert done.returncode == 0 and "usage:" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("command", ["", *_COMMANDS])
+@pytest.mark.parametrize("command", ["", *_COMMANDS, *_MODULES])
 def test_each_help_has_an_example_that_parses(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     with pytest.raises(SystemExit):

@@ -46,7 +46,7 @@ def assert_right(run):
 
 def assert_runs_compiled(bundle):
     session = collage.load(bundle, strict=True)
-    assert_right(lambda feeds: session._run(feeds))  # which cannot fall back to the plain model
+    assert_right(lambda feeds: session._collage_bundle._run(feeds, None))  # with no fallback
 
 
 def test_another_cpu_of_this_kind_gets_its_tuned_variants(tmp_path):

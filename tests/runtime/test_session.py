@@ -11,7 +11,7 @@ import collage
 from collage import InputError
 from collage.confirm.accuracy import worst_error
 from collage.runtime import ort
-from collage.runtime.session import Session
+from collage.runtime.bundle import Bundle
 from tests.bundles import IMAGE, PINS, built, convolutions, saved, with_failing_steps
 from tests.nets import Net, noise, on_host
 
@@ -25,7 +25,7 @@ def is_right(outputs, feeds=FEEDS):
 def test_several_bundles_serve_many_threads_without_falling_back(tmp_path, monkeypatch):
     assert [region.backend for region in built("mixed").plan.regions] == ["tvm", "ort", "openvino"]
     sessions = [collage.load(saved(kind, tmp_path)) for kind in PINS]
-    monkeypatch.delattr(Session, "_plain_host")
+    monkeypatch.delattr(Bundle, "_plain_host")
     samples = [{"image": noise(1 + n % 2, 32, 9 + n, 20 - n)} for n in range(4)]
     expected = [on_host(convolutions(), feeds) for feeds in samples]
     with ThreadPoolExecutor(8) as threads:
@@ -168,7 +168,7 @@ def test_any_null_or_mistyped_field_of_a_manifest_is_named(tmp_path):
 @pytest.mark.parametrize(("cores", "asked", "used"), [(1, None, 1), (8, None, 2), (1, 3, 3)])
 def test_the_plans_threads_are_capped_by_the_cores(cores, asked, used, tmp_path, monkeypatch):
     bundle, counts, usual = saved("host", tmp_path), [], ort.open_session
-    monkeypatch.setattr("collage.runtime.session.usable_cpus", lambda: cores)
+    monkeypatch.setattr("collage.runtime.bundle.usable_cpus", lambda: cores)
 
     def spy(model, options, *more):
         counts.append(options.intra_op_num_threads)
@@ -208,6 +208,19 @@ def test_on_another_machine_the_model_runs_on_the_plain_host(change, tmp_path):
         assert is_right(collage.load(bundle).run(None, FEEDS))
     with pytest.raises(InputError, match="does not fit this machine"):
         collage.load(bundle, strict=True)
+
+
+def test_a_graph_that_another_version_of_the_host_cannot_load_is_a_misfit(tmp_path, monkeypatch):
+    def refusing(*_):
+        onnxruntime.InferenceSession(b"not a model")
+
+    bundle = saved("kernel", tmp_path)
+    monkeypatch.setattr("collage.runtime.bundle.open_host_step", refusing)
+    with pytest.raises(collage.CollageError, match="does not load"):
+        collage.load(bundle)
+    monkeypatch.setattr(ort, "VERSION", "1.20.0")
+    with pytest.warns(RuntimeWarning, match=r"1\.20\.0 lacks something"):
+        assert is_right(collage.load(bundle).run(None, FEEDS))
 
 
 def test_serving_imports_no_compiler(tmp_path):

@@ -1,6 +1,7 @@
 """Installs Collage as a user would, and runs it away from the checkout."""
 
 import json
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 import pytest
 
 from collage.confirm.accuracy import worst_error
-from tests.bundles import IMAGE, convolutions
+from tests.bundles import IMAGE, convolutions, saved
 from tests.nets import on_host
 from tests.shipping.environments import environment, link, run
 from tests.tools import program
@@ -66,3 +67,25 @@ def test_it_installs_and_runs_with_only_its_declared_dependencies(source, backen
     run(programs / "collage", "run", "bundle", "--inputs", "x.npz", "-o", "y.npz", cwd=tmp_path)
     outputs = list(np.load(tmp_path / "y.npz").values())
     assert worst_error(outputs, on_host(convolutions(), {"image": IMAGE})) < 1e-4
+
+
+def test_the_serving_wheel_is_small_and_needs_only_numpy_and_any_onnx_runtime(tmp_path):
+    serving = tomllib.loads((ROOT / "serving/pyproject.toml").read_text())["project"]
+    assert serving["version"] == PROJECT["version"]
+    assert [text.split(">")[0] for text in serving["dependencies"]] == ["numpy"]
+    programs = environment(tmp_path / "venv", ["onnxruntime"])
+    link(tmp_path / "installers", ["pip", "hatchling"])
+    pip = [programs / "python", "-m", "pip", "install", *OFFLINE, ROOT / "serving"]
+    run(*pip, cwd=tmp_path, PYTHONPATH=str(tmp_path / "installers"))
+    [package] = (tmp_path / "venv").glob("lib/*/site-packages/collage")
+    assert files_in(package) == files_in(ROOT / "src/collage")
+    assert sum(path.stat().st_size for path in package.rglob("*")) < 5e6
+
+    np.savez(tmp_path / "x.npz", image=IMAGE)
+    words = ["run", saved("kernel", tmp_path), "--strict", "--inputs", "x.npz", "-o", "y.npz"]
+    run(programs / "collage", *words, cwd=tmp_path)
+    outputs = list(np.load(tmp_path / "y.npz").values())
+    assert worst_error(outputs, on_host(convolutions(), {"image": IMAGE})) < 1e-4
+    assert run(programs / "collage", "record", "store", "--", "echo", "on", cwd=tmp_path) == "on\n"
+    done = subprocess.run([programs / "collage", "backends"], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("install collage-onnx, the whole tool.\n")

@@ -1,8 +1,10 @@
 """A portable bundle runs in stock ONNX Runtime, given only its library."""
 
 import platform
+import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from collage.cli.main import main
 from collage.confirm.accuracy import worst_error
 from collage.kernels.library import link
 from collage.plan.machine import ISAS, this_isa
+from collage.runtime import ort
 from tests.bundles import IMAGE, convolutions
 from tests.nets import noise, on_host
 from tests.shipping.environments import environment, run
@@ -117,30 +120,49 @@ def test_a_kernel_that_declines_still_answers(shipped):
     assert worst_error(outputs, on_host(convolutions(), {"image": image})) < 1e-4
 
 
-def test_it_runs_from_cpp(shipped, compiled, tmp_path):
-    [runtime] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
-    done = run_program(compiled, runtime, shipped, tmp_path)
+def own_runtime():
+    return next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
+
+
+def older_runtime():
+    runtime = conda_file("lib/libonnxruntime.so.*.*")
+    assert not runtime.name.endswith(onnxruntime.__version__)
+    return runtime
+
+
+@pytest.mark.parametrize("runtime", [own_runtime, older_runtime])
+def test_it_runs_from_cpp(shipped, compiled, runtime, tmp_path):
+    done = run_program(compiled, runtime(), shipped, tmp_path)
     assert done.returncode == 0, done.stderr
     expected = on_host(convolutions(), {"image": UNTUNED})[0]
     assert worst_error([np.frombuffer(done.stdout, np.float32)], [expected.ravel()]) < 1e-4
 
 
-def test_another_version_of_onnx_runtime_is_refused(shipped, compiled, tmp_path):
-    runtime = conda_file("lib/libonnxruntime.so.*.*")
-    assert not runtime.name.endswith(onnxruntime.__version__)
-    done = run_program(compiled, runtime, shipped, tmp_path)
-    assert (done.returncode, done.stdout) == (1, b"")
-    assert f"needs ONNX Runtime {onnxruntime.__version__}: optimise" in done.stderr.decode()
+def stub_library(isa, folder):
+    stub = [program("cc"), "-c", "-xc", "-", "-o", folder / "kernel.o"]
+    subprocess.run(stub, input=b"int kernel(void) { return 0; }", check=True)
+    return str(link({"kernel": (folder / "kernel.o").read_bytes()}, isa, folder).path)
+
+
+@pytest.mark.skipif(not this_isa().block, reason="the host has no blocks here")
+def test_another_version_is_refused_if_its_blocks_differ(tmp_path, monkeypatch):
+    monkeypatch.setattr(ort, "VERSION", "0.1")
+    library = stub_library(replace(this_isa(), block=32), tmp_path)
+    with pytest.raises(Exception, match=r"needs ONNX Runtime 0\.1: optimise"):
+        onnxruntime.SessionOptions().register_custom_ops_library(library)
+
+
+def test_its_library_needs_no_recent_c_library(shipped):
+    [library] = shipped.glob("libcollage-*.so")
+    minors = [int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", library.read_bytes())]
+    assert max(minors) <= 28
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs two kinds of one architecture")
 def test_another_kind_of_cpu_is_refused(tmp_path):
-    stub = [program("cc"), "-c", "-xc", "-", "-o", tmp_path / "kernel.o"]
-    subprocess.run(stub, input=b"int kernel(void) { return 0; }", check=True)
-    other = ISAS["avx2" if this_isa().block == 16 else "avx512"]
-    library = link({"kernel": (tmp_path / "kernel.o").read_bytes()}, other, tmp_path)
+    library = stub_library(ISAS["avx2" if this_isa().block == 16 else "avx512"], tmp_path)
     with pytest.raises(Exception, match="built for another kind of CPU"):
-        onnxruntime.SessionOptions().register_custom_ops_library(str(library.path))
+        onnxruntime.SessionOptions().register_custom_ops_library(library)
 
 
 def test_without_its_library_it_does_not_load(shipped):

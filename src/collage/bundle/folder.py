@@ -13,6 +13,7 @@ from collage.errors import InputError
 from collage.files import check_parent, check_writable, if_killed, sha256
 from collage.graph.graph import Graph
 from collage.plan.plan import Plan
+from collage.runtime import ort
 from collage.runtime.manifest import Manifest, Step, installed_version
 
 
@@ -23,7 +24,7 @@ def finish(
     compiled = [step for step in steps if step.loader or step.library]
     source_needs = write_source(graph, steps, folder) if compiled else []
     files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-    distributions = sorted({backends[step.backend].distribution for step in compiled})
+    distributions = sorted({backends[step.backend].distribution for step in steps if step.loader})
     frozen = None
     if plan.frozen:
         tensors = [graph.values[a.name] for a in graph.inputs if graph.values[a.name].observed]
@@ -45,6 +46,7 @@ def finish(
         frozen=frozen or None,
         files=files,
         source_needs=source_needs,
+        host_version=ort.VERSION,
     ).write(folder)
 
 

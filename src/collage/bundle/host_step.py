@@ -66,7 +66,15 @@ def write_with_kernels(
     replace_all(top.input, (value for value in top.input if value.name not in tensors))
     isa = linked.backends[kernels[0].backend].target.instructions
     _finish(top, tensors, max(isa.block, isa.lanes))
+    _drop_unused_opsets(model)
     path.write_bytes(model.SerializeToString())
+
+
+def _drop_unused_opsets(model: onnx.ModelProto) -> None:
+    """The host lists the latest of every domain, which an older host would refuse."""
+    nodes = (node for owner in (model.graph, *model.functions) for node in owner.node)
+    used = {"", "ai.onnx", *(inner.domain for node in nodes for inner in nested_nodes(node))}
+    replace_all(model.opset_import, (own for own in model.opset_import if own.domain in used))
 
 
 def _with_kernels(

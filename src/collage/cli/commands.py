@@ -1,28 +1,28 @@
-"""What each command does. Each returns its result as JSON, and a function that prints it."""
+"""The commands that need the whole tool. Each returns its result as JSON, and a way to print it."""
 
 import json
 import sys
 import time
-import zipfile
+import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from collage.backends.registry import installed_backends, with_backends
 from collage.bundle.folder import check_destination
 from collage.cost.cache import Cache
 from collage.cost.runner import Progress
-from collage.errors import CollageError, InputError, summary
+from collage.errors import InputError
 from collage.files import check_file_destination, replacing
-from collage.graph.samples import read_samples
 from collage.pipeline import api
 from collage.pipeline.bench import bench
 from collage.pipeline.options import Keywords
+from collage.pipeline.result import Result
+from collage.pipeline.store import Skipped, optimize_store
 from collage.plan.plan import read_plan
 from collage.plan.target import Target
 from collage.plan.target_file import target_to_table, target_to_toml
@@ -31,9 +31,8 @@ from collage.report.explanation import explain, explain_node
 from collage.report.ledger import Ledger
 from collage.report.page import write_page
 from collage.report.summary import of_race
-from collage.report.text import duration
-from collage.runtime.feeds import shape_text
-from collage.runtime.session import load
+from collage.report.text import counted, duration, printable
+from collage.store.folder import Store
 
 Outcome = tuple[Any, Callable[[], None]]
 
@@ -59,9 +58,39 @@ def _keywords(arguments: Namespace) -> Any:
 
 
 def _optimize(arguments: Namespace) -> Outcome:
+    if Store.is_at(arguments.model):
+        return _optimize_store(arguments)
+    if arguments.output is None:
+        raise InputError(
+            f"{arguments.model} is not a store, so the bundle needs a name: add -o model.collage."
+        )
     check_destination(arguments.output)
     result = api.optimize(arguments.model, **_keywords(arguments))
     result.save(arguments.output)
+    return _optimized(result, arguments.output)
+
+
+def _optimize_store(arguments: Namespace) -> Outcome:
+    if arguments.output is not None:
+        raise InputError("A store's bundles go inside it: leave out -o.")
+    documents, count = [], 0
+    for own in optimize_store(Store.open(arguments.model), **_keywords(arguments)):
+        if isinstance(own, Skipped):
+            warnings.warn(printable(f"{own.name} gets no bundle. {own.reason}"), stacklevel=1)
+            documents.append({"model": own.name, "error": own.reason})
+            continue
+        document, show = _optimized(own.result, own.path)
+        documents.append({"model": own.name, **document})
+        count += 1
+        if not arguments.json:  # The next one takes minutes.
+            print(f"\n{own.name}")
+            show()
+    if not count:
+        raise InputError(f"No model of {arguments.model} got a bundle: the warnings say why.")
+    return documents, lambda: print(f"\nOptimised {count} of {counted(len(documents), 'model')}.")
+
+
+def _optimized(result: Result, path: Path) -> Outcome:
     comparison = result.comparison
     assert comparison is not None
 
@@ -71,10 +100,10 @@ def _optimize(arguments: Namespace) -> Outcome:
         terminal.print_frontier(result.plan)
         terminal.print_shares(result.plan)
         terminal.print_search(result.plan)
-        print(f"Wrote {arguments.output}")
+        print(f"Wrote {path}")
 
     document = {
-        "bundle_path": str(arguments.output),
+        "bundle_path": str(path),
         **asdict(comparison),
         "busy": comparison.is_busy,
         "shares": result.shares,
@@ -112,35 +141,6 @@ def _build(arguments: Namespace) -> Outcome:
 def _rewrite(arguments: Namespace) -> Outcome:
     api.rewrite(arguments.model, arguments.plan, arguments.output, custom_ops=arguments.custom_ops)
     return _wrote(arguments)
-
-
-def _run(arguments: Namespace) -> Outcome:
-    check_file_destination(arguments.output)
-    session = load(arguments.bundle, threads=arguments.threads, strict=arguments.strict)
-    samples = read_samples(
-        arguments.inputs, session.get_inputs(), session.get_overridable_initializers()
-    )
-    if len(samples) != 1:
-        raise InputError(f"{arguments.inputs} holds {len(samples)} samples: name one of them.")
-    try:
-        results = session.run(None, samples[0])
-    except CollageError:
-        raise
-    except Exception as error:
-        raise InputError(f"The model fails on {arguments.inputs}: {summary(error)}") from None
-    shapes = {}
-    # Not numpy.savez, whose keywords would clash with outputs called `file` or `allow_pickle`.
-    with replacing(arguments.output) as partial, zipfile.ZipFile(partial, "w") as archive:
-        names = [output.name for output in session.get_outputs()]
-        for name, result in dict(zip(names, results, strict=True)).items():
-            if not isinstance(result, np.ndarray):
-                raise InputError(f"The output {name!r} is not a tensor: run it with collage.load.")
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, result.astype(str) if result.dtype == object else result)
-            shapes[name] = result.shape
-    listed = ", ".join(f"{name} ({shape_text(shape)})" for name, shape in shapes.items())
-    document = {"output": str(arguments.output), "shapes": shapes}
-    return document, lambda: print(f"Wrote {arguments.output}: {listed}")
 
 
 def _bench(arguments: Namespace) -> Outcome:
@@ -250,7 +250,6 @@ _COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "partition": _partition,
     "build": _build,
     "rewrite": _rewrite,
-    "run": _run,
     "bench": _bench,
     "explain": _explain,
     "backends": _backends,

@@ -8,12 +8,15 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
+from contextlib import suppress
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
 from collage.errors import CollageError, InputError
 from collage.report.text import printable
+
+_MODULES = {"run": "run", "record": "launch", "exec": "launch"}  # An install for serving has these.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,10 +93,10 @@ def _add_search_options(command: argparse.ArgumentParser) -> None:
 
 
 def _version() -> str:
-    try:
-        return metadata.version("collage-onnx")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+    for distribution in ("collage-onnx", "collage-onnx-serving"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution)
+    return "(not installed)"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,11 +122,22 @@ def _parser() -> argparse.ArgumentParser:
 
     optimize = command(
         "optimize",
-        "search, confirm and build a bundle",
+        "search, confirm and build a bundle, or one for each model of a store",
         "model.onnx --inputs sample.npz -o model.collage",
-        "model",
-        output="BUNDLE",
     )
+    optimize.add_argument("model", type=Path, metavar="MODEL|STORE")
+    optimize.add_argument("-o", "--output", type=Path, metavar="BUNDLE", help="needed for a model")
+    for name, purpose in [
+        ("record", "run a Python program, and keep its models with samples of their inputs"),
+        ("exec", "run a Python program, unchanged, on the bundles of a store"),
+    ]:
+        epilog = f"example: collage {name} store -- python app.py"
+        usage = f"collage {name} STORE -- COMMAND"
+        own = commands.add_parser(
+            name, help=purpose, description=purpose, epilog=epilog, usage=usage
+        )
+        own.add_argument("store", type=Path, metavar="STORE")
+        own.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND")
     partition = command(
         "partition",
         "search only, and write a plan",
@@ -222,16 +236,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments = _parser().parse_args(argv)
-        from collage.cli import commands
-
+        module = import_module(f"collage.cli.{_MODULES.get(arguments.command, 'commands')}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-            commands.run_command(arguments)
+            module.run_command(arguments)
         return 0
     except BrokenPipeError:
         return 1
     except KeyboardInterrupt:
         message, status = "Interrupted. What was measured is kept in the cache.", 1
+    except ModuleNotFoundError as error:
+        wanted = "onnxruntime" if error.name == "onnxruntime" else "collage-onnx, the whole tool"
+        message, status = f"This needs the module {error.name}: install {wanted}.", 1
     except MemoryError:
         message, status = "Out of memory: try smaller samples.", 1
     except (CollageError, OSError) as error:

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from collage.errors import InputError, suggestion
@@ -101,6 +99,9 @@ def _read_tensors(paths: Sequence[Path], names: Sequence[str]) -> Feeds:
 
 
 def _read_proto(path: Path) -> tuple[str, NDArray[Any]]:
+    import onnx  # An install for serving lacks it.
+    from google.protobuf.message import DecodeError
+
     try:
         tensor = onnx.TensorProto.FromString(path.read_bytes())
         return tensor.name, onnx.numpy_helper.to_array(tensor, str(path.parent))

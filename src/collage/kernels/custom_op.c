@@ -5,8 +5,9 @@
 #include <string.h>
 
 #include "node.h"
+#include "small_session.h"
 
-// Defines KERNELS, DOMAIN, ORT_VERSION and CPU_FITS.
+// Defines KERNELS, DOMAIN, ORT_VERSION, CPU_FITS, HOST_BLOCK and BLOCK_PROBE.
 #include "kernels.h"
 
 const int64_t KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS;
@@ -31,17 +32,34 @@ static const struct {
     create_node, compute_node,
 }};
 
+// The probe has the host put four channels into its blocks, which it pads to their width.
+static int has_the_same_blocks(void) {
+  SmallSession *opened = NULL;
+  const char *name = "blocked";
+  void *result = NULL, *data;
+  Shape shape;
+  Status *status = open_small_session(BLOCK_PROBE, sizeof BLOCK_PROBE, &opened);
+  if (!status) status = Run(opened->session, NULL, NULL, NULL, 0, &name, 1, &result);
+  if (!status) status = read_tensor(result, &data, &shape);
+  int is_same = !status && shape.sizes[1] == HOST_BLOCK;
+  ReleaseValue(result);
+  ReleaseStatus(status);
+  close_small_session(opened);
+  return is_same;
+}
+
 __attribute__((visibility("default")))
 Status *RegisterCustomOps(void *options, const ApiBase *base) {
-  api = base->api(API_VERSION);
-  if (!api) api = base->api(1);  // enough to say what is wrong
-  // A graph that was optimised for another CPU or version may run, and be wrong.
-  if (strcmp(base->version(), ORT_VERSION))
-    return CreateStatus(FAIL, "This Collage bundle needs ONNX Runtime " ORT_VERSION
-                              ": optimise the model again, or run its source.onnx.");
+  int is_recent = (api = base->api(API_VERSION)) != NULL;
+  if (!is_recent) api = base->api(1);  // enough to say what is wrong
+  // A graph that was optimised for other blocks may run, and be wrong.
   if (!(CPU_FITS))
     return CreateStatus(FAIL, "This Collage bundle was built for another kind of CPU: "
                               "optimise the model again, or run its source.onnx.");
+  int is_known = !HOST_BLOCK || !strcmp(base->version(), ORT_VERSION);
+  if (!is_recent || !(is_known || has_the_same_blocks()))
+    return CreateStatus(FAIL, "This Collage bundle needs ONNX Runtime " ORT_VERSION
+                              ": optimise the model again, or run its source.onnx.");
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static void *domain;  // Sessions keep pointing at it, so it is made once and never freed.
   pthread_mutex_lock(&lock);

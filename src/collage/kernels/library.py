@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import onnx.parser
+
 from collage.errors import CollageError
 from collage.files import digest
 from collage.kernels.abi import Code
@@ -134,4 +136,15 @@ def _header(symbols: list[str], domain: str, isa: Isa) -> str:
         f'#define DOMAIN "{domain}"\n'
         f'#define ORT_VERSION "{ort.VERSION}"\n'
         f"#define CPU_FITS {' && '.join(tests)}\n"
+        f"#define HOST_BLOCK {isa.block}\n"
+        f"static const unsigned char BLOCK_PROBE[] = {{{', '.join(map(str, _block_probe()))}}};\n"
     )
+
+
+def _block_probe() -> bytes:
+    model = onnx.parser.parse_model("""
+        <ir_version: 7, opset_import: ["" : 13, "com.microsoft.nchwc" : 1]>
+        probe () => (float[1, ?, 1, 1] blocked) <float[1, 4, 1, 1] plain = {0, 0, 0, 0}> {
+            blocked = com.microsoft.nchwc.ReorderInput(plain)
+        }""")
+    return bytes(model.SerializeToString())

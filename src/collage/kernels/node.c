@@ -48,6 +48,18 @@ typedef struct {
   _Alignas(64) char data[];
 } Scratch;
 
+// Their first versions. Otherwise the library would need the glibc that gave them new ones, 2.34.
+#if defined __GLIBC__ && defined __x86_64__
+#define FIRST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.2.5")
+#elif defined __GLIBC__ && defined __aarch64__
+#define FIRST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.17")
+#else
+#define FIRST_VERSION(name)
+#endif
+FIRST_VERSION(pthread_key_create);
+FIRST_VERSION(pthread_getspecific);
+FIRST_VERSION(pthread_setspecific);
+
 static pthread_key_t scratch_key;
 
 __attribute__((constructor)) static void create_scratch_key(void) {

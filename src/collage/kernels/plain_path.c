@@ -5,15 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_READS = 2 * MAX_INPUTS, NAME_BYTES = 40, FATAL_ONLY = 4, NO_OPTIMISATION = 0 };
+#include "small_session.h"
+
+enum { MOST_READS = 2 * MAX_INPUTS, NAME_BYTES = 40 };
 
 // How often one was taken. `collage.load` logs that.
 __attribute__((visibility("default"))) _Atomic int64_t collage_plain_paths;
 
-typedef struct { void *environment, *session; } Opened;
-
 struct PlainPath {
-  _Atomic(Opened *) opened;  // by the first call that needs it
+  _Atomic(SmallSession *) opened;  // by the first call that needs it
   size_t inputs, outputs, bytes;
   int64_t positions[MOST_READS];  // of its inputs among the node's
   int64_t element_bytes[MAX_OUTPUTS];
@@ -36,40 +36,17 @@ Status *read_plain_path(const void *info, PlainPath **result) {
                                            &path->outputs);
 }
 
-static void close_session(Opened *opened) {
-  if (!opened) return;
-  ReleaseSession(opened->session);
-  ReleaseEnv(opened->environment);
-  free(opened);
-}
-
 void free_plain_path(PlainPath *path) {
-  if (path) close_session(path->opened);
+  if (path) close_small_session(path->opened);
   free(path);
-}
-
-// It has no threads and keeps no memory, as every kernel of a model may come to need one.
-static Status *open_with(const PlainPath *path, void *options, Opened *opened) {
-  TRY(SetIntraOpNumThreads(options, 1));
-  TRY(DisableCpuMemArena(options));
-  TRY(DisableMemPattern(options));
-  TRY(SetSessionLogSeverityLevel(options, FATAL_ONLY));
-  TRY(SetSessionGraphOptimizationLevel(options, NO_OPTIMISATION));
-  TRY(CreateEnv(FATAL_ONLY, "collage", &opened->environment));  // the process's own, once more
-  return CreateSessionFromArray(opened->environment, path->model, path->bytes, options,
-                                &opened->session);
 }
 
 // Calls that race each open one, so that no lock can be held across a fork.
 static Status *open_session(PlainPath *path) {
-  void *options;
-  TRY(CreateSessionOptions(&options));
-  Opened *opened = calloc(1, sizeof *opened), *none = NULL;
-  Status *status = opened ? open_with(path, options, opened) : CreateStatus(FAIL, OUT_OF_MEMORY);
-  ReleaseSessionOptions(options);
-  if (status || !atomic_compare_exchange_strong(&path->opened, &none, opened))
-    close_session(opened);
-  return status;
+  SmallSession *opened, *none = NULL;
+  TRY(open_small_session(path->model, path->bytes, &opened));
+  if (!atomic_compare_exchange_strong(&path->opened, &none, opened)) close_small_session(opened);
+  return NULL;
 }
 
 static Status *copy_result(void *result, size_t bytes, void *context, size_t position) {
@@ -95,7 +72,7 @@ Status *run_plain_path(PlainPath *path, void *context) {
     names[i] = texts[i];
     if (i < inputs) TRY(KernelContext_GetInput(context, path->positions[i], &values[i]));
   }
-  Opened *opened = path->opened;
+  SmallSession *opened = path->opened;
   Status *status =
       Run(opened->session, NULL, names, values, inputs, names + inputs, path->outputs, values + inputs);
   for (size_t i = 0; i < path->outputs; i++) {

@@ -4,10 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from collage.errors import InputError, suggestion
 from collage.runtime.manifest import Argument, Manifest
 from collage.runtime.ort import Feeds, dtype_of
+
+
+class FeedError(InputError, InvalidArgument, RuntimeError):  # type: ignore[misc]
+    """It is also each error that the host raises for bad feeds, so its handlers catch it."""
 
 
 def shape_text(shape: Sequence[int | str | None]) -> str:
@@ -18,10 +23,10 @@ def check_names(feeds: Feeds, needed: Sequence[Argument], optional: Sequence[Arg
     names = [argument.name for argument in (*needed, *optional)]
     for name in feeds:
         if name not in names:
-            raise InputError(f"The model has no input {name!r}. {suggestion(str(name), names)}")
+            raise FeedError(f"The model has no input {name!r}. {suggestion(str(name), names)}")
     for argument in needed:
         if argument.name not in feeds and not argument.type.startswith("optional"):
-            raise InputError(f"Input {argument.name!r} is missing: give every input a value.")
+            raise FeedError(f"Input {argument.name!r} is missing: give every input a value.")
 
 
 def check_shape(argument: Argument, shape: Sequence[int]) -> None:
@@ -31,7 +36,7 @@ def check_shape(argument: Argument, shape: Sequence[int]) -> None:
         len(declared) != len(shape)
         or any(isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True))
     ):
-        raise InputError(
+        raise FeedError(
             f"Input {argument.name!r} has the shape {shape_text(shape)}, "
             f"but the model takes {shape_text(declared)}."
         )
@@ -40,7 +45,7 @@ def check_shape(argument: Argument, shape: Sequence[int]) -> None:
 def checked(feeds: Feeds, manifest: Manifest) -> Feeds:
     """The feeds with lists made arrays, as ONNX Runtime takes them too."""
     if not isinstance(feeds, Mapping):
-        raise InputError(f"The feeds are a {type(feeds).__name__}: pass a dict by input name.")
+        raise FeedError(f"The feeds are a {type(feeds).__name__}: pass a dict by input name.")
     check_names(feeds, manifest.inputs, manifest.overridable)
     arrays: dict[str, Any] = dict(feeds)
     tensors = [
@@ -54,7 +59,7 @@ def checked(feeds: Feeds, manifest: Manifest) -> Feeds:
             value = value.numpy()
         array = np.asarray(value, dtype if isinstance(value, list) else None)
         if array.dtype != dtype and not (dtype.kind == "O" and array.dtype.kind in "SU"):
-            raise InputError(
+            raise FeedError(
                 f"Input {argument.name!r} is {array.dtype}, but the model takes {dtype}: "
                 "convert it with astype."
             )
@@ -73,7 +78,7 @@ def _check_frozen(feeds: Feeds, served: Sequence[dict[str, list[int]]]) -> None:
             ", ".join(f"{name}={shape_text(shape)}" for name, shape in shapes.items())
             for shapes in (*served, given)
         )
-        raise InputError(
+        raise FeedError(
             f"This bundle is frozen to {' or '.join(listed)}, but got {got}: "
             "optimise the model without --freeze to serve other shapes."
         )

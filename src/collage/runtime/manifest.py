@@ -10,7 +10,7 @@ from typing import Any
 from collage.errors import InputError, summary
 from collage.files import digest, read_text, sha256
 from collage.plan.decode import decoded
-from collage.plan.machine import fits_here, this_isa
+from collage.plan.machine import ISAS, fits_here, this_isa
 from collage.runtime import ort
 
 FORMAT = 1
@@ -62,6 +62,9 @@ class Manifest:
     frozen: list[dict[str, list[int]]] | None = None  # the sets of input shapes that are served
     files: Mapping[str, str] = field(default_factory=dict)  # SHA-256 by name
     source_needs: list[str] = field(default_factory=list)  # the steps' weights that it shares
+    host_version: str = (
+        ""  # that optimised the steps. Their library checks whether another will do.
+    )
 
     @property
     def custom_ops(self) -> list[str]:
@@ -123,6 +126,12 @@ def installed_version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def fittest(folder: Path) -> Path:
+    """The bundle itself, or the best for this CPU if it has a folder for each instruction set."""
+    kinds = [] if (folder / FILE).exists() else [n for n in ISAS if (folder / n).is_dir()]
+    return folder / min(kinds, key=lambda name: not fits_here(name)) if kinds else folder
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,10 +12,16 @@ import onnxruntime
 
 Feeds = Mapping[str, Any]
 HostSession: TypeAlias = onnxruntime.InferenceSession
+SessionOptions: TypeAlias = onnxruntime.SessionOptions
 
 VERSION: str = onnxruntime.__version__
+CPU = "CPUExecutionProvider"
 
 _SESSIONS: weakref.WeakSet[HostSession] = weakref.WeakSet()
+
+
+class OwnSession(HostSession):  # type: ignore[misc]
+    """One that Collage has opened, which is neither recorded nor served from a store."""
 
 
 def _keep_inherited_sessions() -> None:
@@ -29,7 +35,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def session_options(threads: int, *, optimize: bool = True, library: Path | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
+    options = SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors arrive as exceptions.
     if not optimize:
@@ -39,11 +45,19 @@ def session_options(threads: int, *, optimize: bool = True, library: Path | None
     return options
 
 
-def open_session(model: Path, options: Any, custom_ops: Iterable[str] = ()) -> HostSession:
+def open_session(
+    model: Path,
+    options: Any,
+    custom_ops: Iterable[str] = (),
+    providers: Sequence[Any] | None = None,
+    provider_options: Sequence[Any] | None = None,
+) -> HostSession:
     """`custom_ops` names the user's own libraries, by paths from the model's folder."""
     for name in custom_ops:
         options.register_custom_ops_library(str(model.absolute().parent / name))
-    session = HostSession(str(model), options, ["CPUExecutionProvider"], enable_fallback=0)
+    session = OwnSession(
+        str(model), options, providers or [CPU], provider_options, enable_fallback=0
+    )
     _SESSIONS.add(session)
     return session
 

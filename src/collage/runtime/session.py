@@ -1,104 +1,95 @@
-"""A loaded bundle."""
+"""ONNX Runtime's session, with a bundle behind it."""
 
-import ctypes
-import logging
 import os
-import pkgutil
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
-from collage.errors import CollageError, DeviceError, InputError, suggestion, summary
+from collage.errors import InputError
 from collage.files import StrPath
-from collage.plan.machine import usable_cpus
 from collage.runtime import ort
-from collage.runtime.feeds import checked
-from collage.runtime.manifest import Argument, Step, read_manifest
-from collage.runtime.snapshot import Snapshots
-from collage.runtime.steps import Run, load_steps
+from collage.runtime.bundle import Bundle
+from collage.runtime.settings import Providers, Settings
+from collage.workarounds import is_host_field, name_model
 
-_LOG = logging.getLogger("collage")
+Class = TypeVar("Class", bound=type)
+
+_BUNDLE = "_collage_bundle"
+_ANSWERED_BY_THE_BUNDLE = (
+    *("run", "get_inputs", "get_outputs", "get_overridable_initializers", "get_modelmeta"),
+    *("get_session_options", "get_providers", "get_provider_options", "set_providers"),
+)
 
 
-class Session:
-    """Runs a bundle as `onnxruntime.InferenceSession` runs a model. Thread-safe."""
+def attach(session: Any, bundle: Bundle, model: StrPath | bytes) -> None:
+    """Takes the place of the host's `__init__`."""
+    setattr(session, _BUNDLE, bundle)
+    name_model(session, model)
 
-    def __init__(self, snapshots: Snapshots, threads: int, steps: Run | None) -> None:
-        """Without compiled `steps`, it runs the model for plain ONNX Runtime."""
-        manifest = snapshots.manifest
-        self._snapshots, self._manifest, self._threads = snapshots, manifest, threads
-        self._names = [output.name for output in manifest.outputs]
-        self._source: ort.HostSession | None = None
-        self._source_lock = threading.Lock()
-        is_one_session = len(manifest.steps) == 1 and manifest.steps[0].loader is None
-        self._host_checks = is_one_session and manifest.frozen is None
-        self._is_plain = steps is None
-        self._run = steps or self._plain_host()
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: ort.Feeds, run_options: Any = None
-    ) -> list[Any]:
-        """The named outputs, or all of them for None. They belong to the caller."""
-        for name in output_names or ():
-            if name not in self._names:
-                hint = suggestion(name, self._names)
-                raise InputError(f"The model has no output {name!r}. {hint}")
-        feeds = input_feed if self._host_checks else checked(input_feed, self._manifest)
-        try:
-            outputs = self._run(feeds)
-        except Exception as error:
-            feeds = checked(input_feed, self._manifest)
-            if self._is_plain:
-                raise
-            # A kernel declines what it is not exact for, and an engine may refuse what the host
-            # accepts. The host has the last word, and its error is the one that callers know.
-            outputs = self._plain_host()(feeds)
-            message = f"This call ran on plain ONNX Runtime, which is slower: {summary(error)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if output_names:
-            return [outputs[self._names.index(name)] for name in output_names]
-        return list(outputs)
+def serving_bundles(cls: Class) -> Class:
+    """A session that has a bundle attached then asks that. Any other works as before.
 
-    def get_inputs(self) -> list[Argument]:
-        return deepcopy(self._manifest.inputs)
+    The host's remaining methods, such as IO binding, find their fields on the bundle's own session.
+    """
 
-    def get_outputs(self) -> list[Argument]:
-        return deepcopy(self._manifest.outputs)
+    def asking_the_bundle(name: str, usual: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(usual)
+        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            if bundle := vars(self).get(_BUNDLE):
+                return getattr(bundle, name)(*arguments, **keywords)
+            return usual(self, *arguments, **keywords)
 
-    def get_overridable_initializers(self) -> list[Argument]:
-        return deepcopy(self._manifest.overridable)
+        return method
 
-    def get_providers(self) -> list[str]:
-        """Callers ask this to learn where their arrays belong, which is always on the CPU."""
-        return ["CPUExecutionProvider"]
+    def host_field(self: Any, name: str) -> Any:
+        if is_host_field(name) and (bundle := vars(self).get(_BUNDLE)):
+            return getattr(bundle.host, name)
+        return object.__getattribute__(self, name)  # It raises.
 
-    def get_modelmeta(self) -> SimpleNamespace:
-        return deepcopy(self._metadata)
+    methods = {n: asking_the_bundle(n, getattr(cls, n)) for n in _ANSWERED_BY_THE_BUNDLE}
+    for name, method in {**methods, "__getattr__": host_field}.items():
+        setattr(cls, name, method)
+    return cls
 
-    @cached_property
-    def _metadata(self) -> SimpleNamespace:
-        session = self._source or self._open_source(ort.session_options(1, optimize=False))
-        found = session.get_modelmeta()  # Its fields are copied, as it keeps the weights alive.
-        return SimpleNamespace(**{n: getattr(found, n) for n in dir(found) if n[0] != "_"})
 
-    def _plain_host(self) -> Run:
-        with self._source_lock:
-            if self._source is None:
-                self._source = self._open_source(ort.session_options(self._threads))
-            return partial(self._source.run, self._names)
+@serving_bundles
+class InferenceSession(ort.HostSession):  # type: ignore[misc]
+    """`onnxruntime.InferenceSession`, which also opens a bundle's folder."""
 
-    def _open_source(self, options: Any) -> ort.HostSession:
-        manifest, snapshots = self._manifest, self._snapshots
-        with snapshots.of(manifest.source_files) as copy, _loading(snapshots.folder):
-            libraries = [snapshots.library(copy, name) for name in manifest.custom_ops]
-            return ort.open_session(copy / manifest.source, options, libraries)
+    def __init__(
+        self,
+        path_or_bytes: StrPath | bytes,
+        sess_options: Any = None,
+        providers: Providers = None,
+        provider_options: Providers = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = Settings.of(sess_options, providers, provider_options)
+        if isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_dir():
+            bundle = Bundle(Path(path_or_bytes), settings)
+            attach(self, bundle, bundle.source)
+            return
+        earlier = set(vars(self))
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        self._collage_opened = path_or_bytes, settings, kwargs, vars(self).keys() - earlier
+
+    def __getstate__(self) -> dict[str, Any]:
+        *_, of_the_host = vars(self).get("_collage_opened", [()])
+        return {name: value for name, value in vars(self).items() if name not in of_the_host}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The model or the bundle is opened anew."""
+        self.__dict__.update(state)
+        if "_collage_opened" in state:
+            model, settings, kwargs, _ = state["_collage_opened"]
+            options = settings.applied_to(ort.SessionOptions())
+            providers = settings.providers, settings.provider_options
+            InferenceSession.__init__(self, model, options, *providers, **kwargs)
+
+
+Session = InferenceSession
 
 
 def load(bundle: StrPath, *, threads: int | None = None, strict: bool = False) -> Session:
@@ -108,86 +99,9 @@ def load(bundle: StrPath, *, threads: int | None = None, strict: bool = False) -
     ONNX Runtime with a warning; `strict` refuses instead. `threads` defaults to the plan's, or to
     the usable CPUs if they are fewer. The session does not depend on the folder afterwards.
     """
-    folder = Path(os.path.realpath(bundle))  # A link may be repointed while the files are read.
-    manifest = read_manifest(folder)
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}, but must be 1 or more.")
-    threads = threads or min(manifest.threads, usable_cpus())
-    snapshots = Snapshots(folder, manifest)
-    try:
-        steps = _compiled_steps(snapshots, threads)
-    except DeviceError as misfit:
-        problem = f"The bundle {folder} does not fit this machine: {misfit}."
-        if strict:
-            raise InputError(f"{problem} Optimise the model here.") from None
-        advice = "It runs on plain ONNX Runtime; optimise the model here to get the speed back."
-        warnings.warn(f"{problem} {advice}", RuntimeWarning, stacklevel=2)
-        steps = None
-    if steps is not None:
-        try:  # Hashing is slow, and is done anyway before the model is first used.
-            snapshots.keep(manifest.source_files, hashed=strict)
-        except InputError as error:
-            if strict:
-                raise
-            message = f"{error} Until then, a call that the bundle declines will fail."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Session(snapshots, threads, steps)
-
-
-def _compiled_steps(snapshots: Snapshots, threads: int) -> Run | None:
-    """None if the bundle has none. Raises a DeviceError if they cannot run on this machine."""
-    manifest = snapshots.manifest
-    if misfit := manifest.misfit():
-        raise DeviceError(misfit)
-    if manifest.steps[0].file == manifest.source:
-        return None
-    names = {name for step in manifest.steps for name in step.files}
-    with snapshots.of(names) as copy, _loading(snapshots.folder):
-        steps = [_located(step, snapshots, copy) for step in manifest.steps]
-        run = load_steps(copy, steps, [output.name for output in manifest.outputs], threads)
-        library = next(filter(None, (step.library for step in steps)), None)
-        return _logging_plain_paths(run, ctypes.CDLL(library)) if library else run
-
-
-def _logging_plain_paths(run: Run, library: ctypes.CDLL) -> Run:
-    if not hasattr(library, "collage_plain_paths"):  # The first release had none.
-        return run
-    taken = ctypes.c_int64.in_dll(library, "collage_plain_paths")
-
-    def logged(feeds: ort.Feeds) -> Sequence[Any]:
-        before, outputs = taken.value, run(feeds)
-        if count := taken.value - before:
-            _LOG.info("Kernels declined %d layers of this call, which took a slower path.", count)
-        return outputs
-
-    return logged
-
-
-def _located(step: Step, snapshots: Snapshots, copy: Path) -> Step:
-    """The step with paths for its libraries. Its native code is loaded, or found not to fit."""
-    library = None
-    try:  # The system's C and C++ libraries may be older than that code needs.
-        if step.loader:
-            pkgutil.resolve_name(step.loader)
-        if step.library:
-            library = snapshots.library(copy, step.library)
-            ort.session_options(1, library=Path(library))
-    except Exception as error:
-        what = f"{step.backend} does" if step.loader else "its kernels do"
-        raise DeviceError(f"{what} not load ({summary(error)})") from None
-    if step.loader and not step.loader.startswith("collage."):
-        # A plug-in may read its file at any time, and the copy does not last.
-        return replace(step, file=str(snapshots.folder / step.file))
-    custom_ops = [snapshots.library(copy, name) for name in step.custom_ops]
-    return replace(step, library=library, custom_ops=custom_ops)
-
-
-@contextmanager
-def _loading(folder: Path) -> Iterator[None]:
-    """An engine's own error names a copy, which means nothing to the user."""
-    try:
-        yield
-    except (CollageError, MemoryError):
-        raise
-    except Exception as error:
-        raise CollageError(f"The bundle {folder} does not load: {summary(error)}") from error
+    loaded = Bundle(Path(bundle), Settings.with_threads(threads), strict)
+    session: Session = Session.__new__(Session)
+    attach(session, loaded, loaded.source)
+    return session

@@ -11,8 +11,12 @@ from collage.runtime import ort
 from collage.runtime.manifest import Step
 from collage.runtime.ort import Feeds
 from collage.runtime.providers import ProviderEngine
+from collage.runtime.settings import Settings
 
 Run = Callable[[Feeds], Sequence[Any]]
+
+# Idle threads that spin would take the cores from the next step's engine.
+_AMONG_ENGINES = Settings(entries={"session.force_spinning_stop": "1"})
 
 
 @dataclass(frozen=True)
@@ -96,15 +100,17 @@ def _engine_call(step: Step, engine: Callable[[Sequence[Any]], Sequence[Any]]) -
     return _Call(step.inputs, step.outputs, lambda values: engine([values[n] for n in step.inputs]))
 
 
-def _host_call(folder: Path, step: Step, threads: int, *, alone: bool) -> _Call:
+def open_host_step(folder: Path, step: Step, threads: int, settings: Settings) -> ort.HostSession:
     library = folder / step.library if step.library else None
     optimize = library is None or step.cross_built
     options = ort.session_options(threads, optimize=optimize, library=library)
     # A plan of its memory serves one shape, and is kept on top of what the first call took.
     options.enable_mem_pattern = not step.open_sizes
-    if not alone:  # Idle threads that spin would take the cores from the next step's engine.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = ort.open_session(folder / step.file, options, step.custom_ops)
+    return ort.open_session(folder / step.file, settings.applied_to(options), step.custom_ops)
+
+
+def _host_call(folder: Path, step: Step, threads: int, *, alone: bool) -> _Call:
+    session = open_host_step(folder, step, threads, Settings() if alone else _AMONG_ENGINES)
 
     def run(values: Feeds) -> Sequence[Any]:
         feeds = values if alone else {name: values[name] for name in step.inputs if name in values}

@@ -1,0 +1,68 @@
+"""Ordinary programs on four libraries. Nothing here knows of Collage.
+
+    python app.py LIBRARY INPUTS MINILM RESULTS.npz
+
+Each makes one pass over the inputs to warm up, and one that is timed.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+BATCH = 8
+
+
+def rapidocr(inputs, minilm):
+    from rapidocr import RapidOCR
+
+    engine = RapidOCR()
+    return lambda: [text for page in sorted(inputs.glob("*.png")) for text in engine(page).txts]
+
+
+def fastembed(inputs, minilm):
+    from fastembed import TextEmbedding
+
+    model = TextEmbedding("sentence-transformers/all-MiniLM-L6-v2", specific_model_path=minilm)
+    return in_batches(inputs, lambda texts: list(model.embed(texts)))
+
+
+def optimum(inputs, minilm):
+    from optimum.onnxruntime import ORTModelForFeatureExtraction
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(minilm)
+    model = ORTModelForFeatureExtraction.from_pretrained(minilm, file_name="model.onnx")
+
+    def embed(texts):
+        tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+        return model(**tokens).last_hidden_state[:, 0]
+
+    return in_batches(inputs, embed)
+
+
+def chromadb(inputs, minilm):
+    from chromadb.utils.embedding_functions import ONNXMiniLM_L6_V2
+
+    embed = ONNXMiniLM_L6_V2()
+    embed.DOWNLOAD_PATH, embed.EXTRACTED_FOLDER_NAME = minilm.parent, minilm.name
+    return in_batches(inputs, embed)
+
+
+def in_batches(inputs, embed):
+    texts = (inputs / "texts.txt").read_text(encoding="utf-8").splitlines()
+    return lambda: np.concatenate(
+        [embed(texts[i : i + BATCH]) for i in range(0, len(texts), BATCH)]
+    )
+
+
+PROGRAMS = {program.__name__: program for program in (rapidocr, fastembed, optimum, chromadb)}
+
+if __name__ == "__main__":
+    library, *paths, output = sys.argv[1:]
+    one_pass = PROGRAMS[library](*map(Path, paths))
+    one_pass()
+    start = time.perf_counter()
+    results = one_pass()
+    np.savez(output, seconds=time.perf_counter() - start, results=results)

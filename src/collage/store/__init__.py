@@ -1,0 +1,1 @@
+"""Programs that open their own sessions: recording their models, and serving them bundles."""
