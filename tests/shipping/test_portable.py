@@ -145,10 +145,12 @@ def stub_library(isa, folder):
 
 
 @pytest.mark.skipif(not this_isa().block, reason="the host has no blocks here")
-def test_another_version_is_refused_if_its_blocks_differ(tmp_path, monkeypatch):
+def test_a_newer_version_is_refused_only_if_its_blocks_differ(tmp_path, monkeypatch):
     monkeypatch.setattr(ort, "VERSION", "0.1")
+    onnxruntime.SessionOptions().register_custom_ops_library(stub_library(this_isa(), tmp_path))
+    monkeypatch.setattr(ort, "VERSION", "0.2")  # which gives the library another name
     library = stub_library(replace(this_isa(), block=32), tmp_path)
-    with pytest.raises(Exception, match=r"needs ONNX Runtime 0\.1: optimise"):
+    with pytest.raises(Exception, match=r"needs ONNX Runtime 0\.2: optimise"):
         onnxruntime.SessionOptions().register_custom_ops_library(library)
 
 

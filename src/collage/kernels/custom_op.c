@@ -1,6 +1,7 @@
 // Registers a library's kernels and routines with ONNX Runtime, as one custom op.
 // Of the C files, only this one differs between libraries.
 
+#define _GNU_SOURCE  // for strverscmp
 #include <pthread.h>
 #include <string.h>
 
@@ -56,7 +57,8 @@ Status *RegisterCustomOps(void *options, const ApiBase *base) {
   if (!(CPU_FITS))
     return CreateStatus(FAIL, "This Collage bundle was built for another kind of CPU: "
                               "optimise the model again, or run its source.onnx.");
-  int is_known = !HOST_BLOCK || !strcmp(base->version(), ORT_VERSION);
+  // Up to the version that built this, they have never changed.
+  int is_known = !HOST_BLOCK || strverscmp(base->version(), ORT_VERSION) <= 0;
   if (!is_recent || !(is_known || has_the_same_blocks()))
     return CreateStatus(FAIL, "This Collage bundle needs ONNX Runtime " ORT_VERSION
                               ": optimise the model again, or run its source.onnx.");
