@@ -8,11 +8,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from collage.files import StrPath
@@ -24,6 +24,15 @@ _STARTUP = str(Path(__file__).parent / "startup")
 _LOCK = threading.Lock()
 
 WITH_OWN_WEIGHTS: WeakSet[Any] = WeakSet()  # session options that replace some of a model's
+
+
+class Request(NamedTuple):
+    """The arguments of ONNX Runtime's session."""
+
+    path_or_bytes: StrPath | bytes
+    sess_options: Any = None
+    providers: Any = None
+    provider_options: Any = None
 
 
 def enable(store: StrPath) -> None:
@@ -54,7 +63,9 @@ def intercept(onnxruntime: ModuleType) -> None:
             return
         with _LOCK:
             opener = _opener(mode)
-        opener(Store(Path(store)), usual, self, *arguments, **keywords)
+        named = {name: keywords[name] for name in Request._fields if name in keywords}
+        as_usual = partial(usual, self, *arguments, **keywords)
+        opener(Store(Path(store)), self, Request(*arguments, **named), as_usual)
 
     onnxruntime.InferenceSession.__init__ = open_session
     _notice_weights(onnxruntime.SessionOptions)

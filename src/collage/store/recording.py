@@ -12,11 +12,10 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from collage.errors import summary
-from collage.files import StrPath
 from collage.runtime import ort
-from collage.runtime.settings import Providers, Settings
+from collage.runtime.settings import Settings
 from collage.store.folder import Store
-from collage.store.interception import say_once
+from collage.store.interception import Request, say_once
 from collage.store.model import Model
 from collage.store.samples import Samples
 from collage.store.serving import why_plain
@@ -57,20 +56,14 @@ class _Recorder:
 
 
 def open_session(
-    store: Store,
-    usual: Callable[..., None],
-    session: Any,
-    path_or_bytes: StrPath | bytes,
-    sess_options: Any = None,
-    providers: Providers = None,
-    provider_options: Providers = None,
-    **kwargs: Any,
+    store: Store, session: Any, request: Request, as_usual: Callable[[], None]
 ) -> None:
-    usual(session, path_or_bytes, sess_options, providers, provider_options, **kwargs)
-    settings = Settings.of(sess_options, providers, provider_options)
+    as_usual()
+    source, options, *providers = request
+    settings = Settings.of(options, *providers)
     try:
-        model = Model.of(path_or_bytes)
-        if reason := why_plain(sess_options, settings):
+        model = Model.of(source)
+        if reason := why_plain(options, settings):
             say_once(f"{model} is not recorded, as {reason}.")
             return
         samples = Samples(store.add(model, settings.threads).samples)

@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from collage.errors import CollageError, summary
-from collage.files import StrPath
 from collage.runtime import ort
 from collage.runtime.bundle import Bundle
 from collage.runtime.feeds import FeedError
 from collage.runtime.manifest import fittest, read_manifest
 from collage.runtime.session import attach, serving_bundles
-from collage.runtime.settings import Providers, Settings
+from collage.runtime.settings import Settings
 from collage.store.folder import Entry, Store
-from collage.store.interception import WITH_OWN_WEIGHTS, say_once
+from collage.store.interception import WITH_OWN_WEIGHTS, Request, say_once
 from collage.store.model import Model
 
 
@@ -34,30 +33,24 @@ def change_host() -> None:
 
 
 def open_session(
-    store: Store,
-    usual: Callable[..., None],
-    session: Any,
-    path_or_bytes: StrPath | bytes,
-    sess_options: Any = None,
-    providers: Providers = None,
-    provider_options: Providers = None,
-    **kwargs: Any,
+    store: Store, session: Any, request: Request, as_usual: Callable[[], None]
 ) -> None:
+    source, options, *providers = request
     try:
-        model = Model.of(path_or_bytes)
+        model = Model.of(source)
     except (OSError, TypeError):  # The host has its own words for that.
         pass
     else:
         title, entry = str(model), store.entry_of(model)
         del model  # It may be gigabytes.
-        settings = Settings.of(sess_options, providers, provider_options)
-        found = why_plain(sess_options, settings) or _bundle_or_reason(entry, settings)
+        settings = Settings.of(options, *providers)
+        found = why_plain(options, settings) or _bundle_or_reason(entry, settings)
         if isinstance(found, Bundle):
-            attach(session, found, path_or_bytes)
+            attach(session, found, source)
             say_once(f"{title} runs on its bundle.")
             return
         say_once(f"{title} runs on plain ONNX Runtime, as {found.rstrip('.')}.")
-    usual(session, path_or_bytes, sess_options, providers, provider_options, **kwargs)
+    as_usual()
 
 
 def why_plain(options: Any, settings: Settings) -> str | None:
