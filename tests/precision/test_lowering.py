@@ -21,10 +21,17 @@ WIDTH = 128
 
 
 class ByRung:
+    """The three layers as one product cost `joined` times as much as one of them."""
+
+    def __init__(self, joined=4):
+        self.factors = {"siblings": joined}
+
     def estimate(self, candidates):
         prices = {"": 4e-3, "int16": 2e-3, "int8": 1e-3}
         return {
-            c: Seconds(8e-3 * len(c.region) if c.on_host else prices[c.rung])
+            c: Seconds(
+                8e-3 * len(c.region) if c.on_host else prices[c.rung] * self.factors.get(c.label, 1)
+            )
             if c.rung in prices
             else Unknown("not in this test")
             for c in candidates
@@ -59,6 +66,13 @@ def error_of(bundle):
     session = collage.load(bundle, strict=True)
     actual = np.concatenate([session.run(None, feeds)[0] for feeds in UNSEEN])
     return rms_error(actual, np.concatenate([on_host(MODEL, feeds)[0] for feeds in UNSEEN]))
+
+
+def test_joined_layers_share_the_rung_that_the_loudest_can_afford(tmp_path):
+    plan = collage.partition(MODEL, accuracy={"error": 0.004}, **OPTIONS | {"estimator": ByRung(1)})
+    assert [(r.label, r.rung) for r in plan.regions if r.rung] == [("siblings", "int16")]
+    collage.build(MODEL, plan).save(tmp_path)
+    assert 1e-6 < error_of(tmp_path) < 0.004
 
 
 @pytest.mark.parametrize(
