@@ -32,7 +32,7 @@ REQUIREMENTS = {
     "rapidocr": [RAPIDOCR, "onnxruntime"],
     "fastembed": ["fastembed"],
     "optimum": ["optimum[onnxruntime]"],
-    "chromadb": ["chromadb"],
+    "chromadb": ["chromadb", "tokenizers<1"],  # It calls what that version removed.
 }
 COLLAGE = [sys.executable, "-m", "collage"]
 _MINILM_FILES = ["onnx/model.onnx", "config.json", "vocab.txt", "special_tokens_map.json"]

@@ -79,7 +79,7 @@ def _optimize_store(arguments: Namespace) -> Outcome:
             warnings.warn(printable(f"{own.name} gets no bundle. {own.reason}"), stacklevel=1)
             documents.append({"model": own.name, "error": own.reason})
             continue
-        document, show = _optimized(own.result, own.path)
+        document, show = _optimized(own.result, own.path, in_store=True)
         documents.append({"model": own.name, **document})
         count += 1
         if not arguments.json:  # The next one takes minutes.
@@ -90,12 +90,13 @@ def _optimize_store(arguments: Namespace) -> Outcome:
     return documents, lambda: print(f"\nOptimised {count} of {counted(len(documents), 'model')}.")
 
 
-def _optimized(result: Result, path: Path) -> Outcome:
+def _optimized(result: Result, path: Path, *, in_store: bool = False) -> Outcome:
     comparison = result.comparison
     assert comparison is not None
 
     def show() -> None:
-        terminal.print_summary(of_race(comparison, result.plan), result.notes)
+        summary = of_race(comparison, result.plan)
+        terminal.print_summary(summary.in_a_store() if in_store else summary, result.notes)
         terminal.print_comparison(comparison, result.notes)
         terminal.print_frontier(result.plan)
         terminal.print_shares(result.plan)

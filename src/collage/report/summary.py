@@ -1,7 +1,7 @@
 """The first screen in words: how much faster, whether the answers match, and what to do next."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from collage.confirm.comparison import Comparison
 from collage.cost.timing import Ratio
@@ -13,6 +13,7 @@ from collage.report.explanation import Totals
 from collage.report.text import amount
 
 _LOAD = "Load the bundle with `collage.load` where you had an `InferenceSession`."
+_EXEC = "Run your program with `collage exec STORE -- COMMAND`."
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Summary:
 
     def labelled(self) -> list[tuple[str, str]]:
         return [("Speed", self.speed), ("Answers", self.answers), ("Next", self.next)]
+
+    def in_a_store(self) -> "Summary":
+        return replace(self, next=self.next.replace(_LOAD, _EXEC))
 
 
 def of_race(race: Comparison, plan: Plan | None, *, is_rerun: bool = False) -> Summary:
