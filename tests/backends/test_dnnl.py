@@ -305,6 +305,13 @@ def test_a_bundle_of_dnnl_and_tvm_regions_runs_in_stock_onnx_runtime(tmp_path):
     assert error(outputs, on_host(convolutions(), {"image": image})) < 1e-4
 
 
+def test_a_bundle_has_the_terms_of_its_copy_and_says_what_was_changed(tmp_path):
+    mixed().save(tmp_path)
+    notices = (tmp_path / "NOTICES.txt").read_text()
+    assert all(words in notices for words in ("has changed", "END OF TERMS", "Xbyak"))
+    mixed().save(tmp_path)
+
+
 def test_the_copy_does_not_take_the_place_of_the_users_own_onednn():
     ctypes.CDLL(str(linked()[0].path))
     with pytest.raises(OSError):

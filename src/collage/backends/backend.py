@@ -78,6 +78,10 @@ class Backend(ABC):
         """Its variants of a lower precision, each with the knob `rung`. Not for plug-ins."""
         return ()
 
+    def _notice(self, folder: Path) -> str | None:
+        """The terms of others' code that it has put into this bundle. Not for plug-ins."""
+        return None
+
 
 class EngineBackend(Backend):
     """Takes a region as a model of its own."""

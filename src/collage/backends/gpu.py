@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import ClassVar
 
 from collage import rules
@@ -23,6 +24,8 @@ GENERATED = "nvrtc"  # the backend that takes what the libraries leave
 
 _PLANNED_ARCH = 90  # where neither a target nor a GPU says
 _NEEDED_BY_ALL = ("cuda-bindings", "nvidia-cuda-nvrtc")
+_CUTLASS_NOTICE = """step*.gpu.*.so hold NVIDIA's CUDA runtime, under the CUDA Toolkit's
+licence agreement, and CUTLASS, under these terms:"""
 
 
 class GpuBackend(Backend):
@@ -190,3 +193,9 @@ class Cutlass(GpuBackend):
         if not compilers.nvcc():
             lacks.append("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME")
         return "; ".join(filter(None, lacks)) or None
+
+    def _notice(self, folder: Path) -> str | None:
+        if not any(folder.glob("step*.gpu.*.so")):
+            return None
+        header = Path(compilers.cutlass_headers() or "", "cutlass/version.h").read_text("utf-8")
+        return f"{_CUTLASS_NOTICE}\n\n{header.partition('*/')[0]}*/\n"

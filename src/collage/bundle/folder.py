@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from collage.backends.backend import Backends
+from collage.bundle.notices import write_notices
 from collage.bundle.ownership import foreign_files
 from collage.bundle.source import SOURCE, write_source
 from collage.errors import InputError
@@ -24,6 +25,7 @@ def finish(
     """Add the plan, the model for plain ONNX Runtime and the manifest to written steps."""
     compiled = [step for step in steps if step.loader or step.library]
     source_needs = write_source(graph, steps, folder) if compiled else []
+    write_notices(backends.values(), folder)
     files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
     # The GPU engine checks its own needs as it loads, and fits any CPU.
     for_cpu = [step for step in compiled if step.loader != LOADER]

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from collage.bundle.notices import NOTICES
 from collage.errors import InputError
 from collage.plan.plan import read_plan
 from collage.runtime import manifest
@@ -12,6 +13,7 @@ from collage.runtime import manifest
 _PLAN = "plan.json"
 _DATA = r"(\.data|\.kernels)?"
 _LIBRARY = r"(libcollage|dnnl|custom-ops)-[0-9a-f]+\.so"
+_GPU_STEP = r"step\d+\.gpu(\.data|\.[0-9a-f]+\.(cubin|so))?"
 
 
 def foreign_files(folder: Path) -> set[str]:
@@ -36,7 +38,7 @@ def _by_name(folder: Path, files: set[str]) -> set[str]:
         return {name for name in files if re.fullmatch(pattern, name)}
 
     suffixes = "|".join(["onnx", *(rf"{re.escape(name)}(\.onnx)?" for name in backends)])
-    steps = named(rf"step\d+\.({suffixes}){_DATA}")
+    steps = named(rf"step\d+\.({suffixes}){_DATA}|{_GPU_STEP}")
     is_compiled = bool(steps or named(r"libcollage-[0-9a-f]+\.so"))
     if text is None:  # A model beside its plan is what `collage partition` leaves.
         was_bundle = bool(backends) and is_compiled
@@ -47,7 +49,9 @@ def _by_name(folder: Path, files: set[str]) -> set[str]:
     if not was_bundle:
         return set()
     models = ["passed" if steps else "model", *(["source"] if is_compiled else [])]
-    return {manifest.FILE} | steps | named(rf"({'|'.join(models)})\.onnx{_DATA}|{_LIBRARY}")
+    return (
+        {manifest.FILE, NOTICES} | steps | named(rf"({'|'.join(models)})\.onnx{_DATA}|{_LIBRARY}")
+    )
 
 
 def _has_foreign_manifest(folder: Path) -> bool:

@@ -4,6 +4,7 @@ It takes the kernel's own inputs, in their layouts. Large constants are further 
 so that the weights are still stored once. `kernels/plain_path.c` is the other side.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +15,15 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from collage.graph.graph import Value
+from collage.graph.graph import Value, subgraphs
+from collage.graph.host import replace_all
 from collage.graph.region import Region
+from collage.graph.simplify import drop_unused
 from collage.kernels.abi import MAX_INPUTS
 from collage.kernels.family import Call
 from collage.kernels.sizes import ceil_div
+
+_ATTRIBUTES = ("plain_model", "plain_inputs", "element_bytes")
 
 
 def add_plain_path(
@@ -53,12 +58,27 @@ def add_plain_path(
     positions = [list(call.inputs).index(name) for name in operands.values()]
     positions += range(len(node.input), len(node.input) + len(large))
     node.input.extend(store(value.array()) for value in large)
-    attributes = {
-        "plain_model": model.SerializeToString(),
-        "plain_inputs": positions,
-        "element_bytes": [v.dtype.itemsize for v in call.outputs.values() if v.dtype is not None],
-    }
-    node.attribute.extend(helper.make_attribute(*attribute) for attribute in attributes.items())
+    element_bytes = [v.dtype.itemsize for v in call.outputs.values() if v.dtype is not None]
+    values = model.SerializeToString(), positions, element_bytes
+    node.attribute.extend(map(helper.make_attribute, _ATTRIBUTES, values))
+
+
+def drop_costly_plain_paths(graph: onnx.GraphProto) -> None:
+    """Those whose largest weights no kernel reads, as with rungs. The weights go too."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    for node in graph.node:
+        for body in subgraphs(node):
+            drop_costly_plain_paths(body)
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if "plain_model" not in attributes:
+            continue
+        count = attributes["inputs"].i + sum(attributes["packings"].ints[3::6])
+        if (weights := node.input[count:]) and max(
+            weights, key=sizes.__getitem__
+        ) not in node.input[:count]:
+            del node.input[count:]
+            replace_all(node.attribute, (a for a in node.attribute if a.name not in _ATTRIBUTES))
+    drop_unused(graph)
 
 
 @dataclass(frozen=True)

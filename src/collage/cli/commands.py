@@ -66,13 +66,15 @@ def _optimize(arguments: Namespace) -> Outcome:
         )
     check_destination(arguments.output)
     result = api.optimize(arguments.model, **_keywords(arguments))
-    result.save(arguments.output)
+    result.save(arguments.output, fallback=arguments.fallback)
     return _optimized(result, arguments.output)
 
 
 def _optimize_store(arguments: Namespace) -> Outcome:
     if arguments.output is not None:
         raise InputError("A store's bundles go inside it: leave out -o.")
+    if not arguments.fallback:
+        raise InputError("An unchanged program needs the fallback: leave out --no-fallback.")
     documents, count = [], 0
     for own in optimize_store(Store.open(arguments.model), **_keywords(arguments)):
         if isinstance(own, Skipped):
@@ -95,8 +97,7 @@ def _optimized(result: Result, path: Path, *, in_store: bool = False) -> Outcome
     assert comparison is not None
 
     def show() -> None:
-        summary = of_race(comparison, result.plan)
-        terminal.print_summary(summary.in_a_store() if in_store else summary, result.notes)
+        terminal.print_summary(of_race(comparison, result.plan, in_store=in_store), result.notes)
         terminal.print_comparison(comparison, result.notes)
         terminal.print_frontier(result.plan)
         terminal.print_shares(result.plan)
@@ -135,7 +136,8 @@ def _wrote(arguments: Namespace) -> Outcome:
 def _build(arguments: Namespace) -> Outcome:
     check_destination(arguments.output)
     options = {"cache": arguments.cache, "custom_ops": arguments.custom_ops, "ray": arguments.ray}
-    api.build(arguments.model, arguments.plan, **options).save(arguments.output)
+    result = api.build(arguments.model, arguments.plan, **options)
+    result.save(arguments.output, fallback=arguments.fallback)
     return _wrote(arguments)
 
 

@@ -109,7 +109,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
-        name: str, purpose: str, example: str, *paths: str, output: str = ""
+        name: str,
+        purpose: str,
+        example: str,
+        *paths: str,
+        output: str = "",
+        has_result: bool = True,
     ) -> argparse.ArgumentParser:
         epilog = f"example: collage {name} {example}".rstrip()
         added = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
@@ -117,7 +122,8 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument(path, type=Path, metavar=path.upper())
         if output:
             added.add_argument("-o", "--output", type=Path, required=True, metavar=output)
-        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        if has_result:
+            added.add_argument("--json", action="store_true", help="print the result as JSON")
         return added
 
     optimize = command(
@@ -131,12 +137,8 @@ def _parser() -> argparse.ArgumentParser:
         ("record", "run a Python program, and keep its models with samples of their inputs"),
         ("exec", "run a Python program, unchanged, on the bundles of a store"),
     ]:
-        epilog = f"example: collage {name} store -- python app.py"
-        usage = f"collage {name} STORE -- COMMAND"
-        own = commands.add_parser(
-            name, help=purpose, description=purpose, epilog=epilog, usage=usage
-        )
-        own.add_argument("store", type=Path, metavar="STORE")
+        own = command(name, purpose, "store -- python app.py", "store", has_result=False)
+        own.usage = f"collage {name} STORE -- COMMAND"
         own.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND")
     partition = command(
         "partition",
@@ -216,6 +218,13 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             metavar="LIBRARY",
             help="a shared library with the model's own ops; repeatable",
+        )
+    for saving in (optimize, build):
+        saving.add_argument(
+            "--no-fallback",
+            dest="fallback",
+            action="store_false",
+            help="a smaller bundle, which fails where it would run on plain ONNX Runtime",
         )
     build.add_argument("--ray", metavar="ADDRESS", help="build on a Ray cluster")
     for running in (run, bench):

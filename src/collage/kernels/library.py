@@ -141,6 +141,7 @@ def _header(symbols: list[str], domain: str, isa: Isa) -> str:
     )
 
 
+@cache
 def _block_probe() -> bytes:
     model = onnx.parser.parse_model("""
         <ir_version: 7, opset_import: ["" : 13, "com.microsoft.nchwc" : 1]>

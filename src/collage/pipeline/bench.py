@@ -23,7 +23,7 @@ from collage.plan.plan import read_plan
 from collage.plan.target import Target
 from collage.precision.budget import Budget
 from collage.precision.scoring import scores_of, write_expected
-from collage.runtime.manifest import Manifest, read_manifest
+from collage.runtime.manifest import Manifest, fittest, read_manifest
 from collage.runtime.ort import Feeds
 from collage.workers.local import JobFailed
 
@@ -42,8 +42,10 @@ def bench(
     check_threads(threads)
     if not 0 <= seconds <= _LONGEST_RACE:
         raise InputError(f"seconds is {seconds}, but must be from 0 to {_LONGEST_RACE}.")
-    bundle = bundle.absolute()
+    bundle = fittest(bundle.absolute())
     manifest = read_manifest(bundle)
+    if not manifest.source:
+        raise InputError(f"{bundle} lacks the model to race against: build it with its fallback.")
     if misfit := manifest.misfit():
         raise InputError(f"{bundle} does not fit this machine: {misfit}. Optimise the model here.")
     manifest.verify(bundle, manifest.files)

@@ -1,11 +1,13 @@
 """What `optimize` and `build` give."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from collage.bundle import folder as bundle_folder
+from collage.bundle.lean import write_without_fallback
 from collage.confirm.comparison import Comparison
 from collage.confirm.race import Contender
 from collage.cost.runner import Runner
@@ -26,9 +28,17 @@ class Result:
     _folder: Path = field(repr=False)
     _workspace: Workspace = field(repr=False)  # removed with the result
 
-    def save(self, path: StrPath) -> None:
-        """Write the bundle's folder, whole or not at all."""
-        bundle_folder.install(self._folder, Path(path))
+    def save(self, path: StrPath, *, fallback: bool = True) -> None:
+        """Write the bundle's folder, whole or not at all.
+
+        Without the `fallback` it is smaller, and what would run on plain ONNX Runtime is an error.
+        """
+        if fallback:
+            bundle_folder.install(self._folder, Path(path))
+            return
+        with tempfile.TemporaryDirectory(dir=self._workspace.name) as lean:
+            write_without_fallback(self._folder, Path(lean))
+            bundle_folder.install(Path(lean), Path(path))
 
     @property
     def shares(self) -> Mapping[str, float]:

@@ -1,7 +1,7 @@
 """The first screen in words: how much faster, whether the answers match, and what to do next."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from collage.confirm.comparison import Comparison
 from collage.cost.timing import Ratio
@@ -25,16 +25,16 @@ class Summary:
     def labelled(self) -> list[tuple[str, str]]:
         return [("Speed", self.speed), ("Answers", self.answers), ("Next", self.next)]
 
-    def in_a_store(self) -> "Summary":
-        return replace(self, next=self.next.replace(_LOAD, _EXEC))
 
-
-def of_race(race: Comparison, plan: Plan | None, *, is_rerun: bool = False) -> Summary:
+def of_race(
+    race: Comparison, plan: Plan | None, *, is_rerun: bool = False, in_store: bool = False
+) -> Summary:
     """`is_rerun` is for a race of a finished bundle, which had no say in its plan."""
     sole = _sole_engine(plan) if plan else None
     samples = _held_out(plan.accuracy) if plan and plan.accuracy and not is_rerun else "the samples"
     answers = budget.answers(race.scores, samples) if race.scores else _answers(race)
-    return Summary(" ".join(_speed(race, sole)), " ".join(answers), _next(race, sole, is_rerun))
+    advice = _next(race, sole, is_rerun, _EXEC if in_store else _LOAD)
+    return Summary(" ".join(_speed(race, sole)), " ".join(answers), advice)
 
 
 def _held_out(accuracy: Accuracy) -> str:
@@ -143,7 +143,7 @@ def _answers(race: Comparison) -> Iterator[str]:
         )
 
 
-def _next(race: Comparison, sole: str | None, is_rerun: bool) -> str:
+def _next(race: Comparison, sole: str | None, is_rerun: bool, use: str) -> str:
     """Only a new search changes a plan, so `collage bench` is advised only to repeat itself."""
     if not is_right(race):
         excuse = (
@@ -155,7 +155,7 @@ def _next(race: Comparison, sole: str | None, is_rerun: bool) -> str:
         )
     is_slower = race.speedup.high < 1 and race.rival != sole
     gains = sole != HOST and not is_slower and _speedups(race).get(HOST, race.speedup).low > 1
-    load = _LOAD + " Judge its answers on your own task first." * race.amplifies_rounding
+    load = use + " Judge its answers on your own task first." * race.amplifies_rounding
     if race.is_busy and not is_rerun:
         again = "Run `collage optimize` again when the machine is quiet: it may find a faster plan."
         return f"{load} {again}" if gains else again

@@ -26,6 +26,7 @@ from collage.runtime.steps import load_steps, open_host_step
 
 _LOG = logging.getLogger("collage")
 _CALLER = 3  # the level in the stack, beyond the session's method
+_NO_FALLBACK = "This bundle cannot run on plain ONNX Runtime: build it without --no-fallback."
 
 _Run = Callable[[ort.Feeds, Any], Sequence[Any]]  # of feeds and run options
 
@@ -38,7 +39,7 @@ class Bundle:
         self._path, self._settings, self._strict = Path(os.path.realpath(path)), settings, strict
         folder = fittest(self._path)
         manifest = self._manifest = read_manifest(folder)
-        self.source = folder / manifest.source
+        self.source = folder / (manifest.source or manifest.steps[0].file)
         self._snapshots = Snapshots(folder, manifest)
         self._threads = settings.threads or min(manifest.threads, usable_cpus())
         self._names = [output.name for output in manifest.outputs]
@@ -68,6 +69,9 @@ class Bundle:
         except Exception as error:
             feeds = checked(input_feed, self._manifest)
             if self._is_plain or (self._compiled and run_options and run_options.terminate):
+                raise
+            if not self._manifest.source:
+                error.add_note(_NO_FALLBACK)
                 raise
             # A kernel declines what it is not exact for, and an engine may refuse what the host
             # accepts. The host has the last word, and its error is the one that callers know.
@@ -114,7 +118,7 @@ class Bundle:
         """The one session of the host that can answer any call."""
         if self._compiled and self._host_checks:
             return self._compiled
-        if not self._is_plain:
+        if not self._is_plain and self._manifest.source:
             warnings.warn(
                 "This bundle is fast only in `run`. IO binding and the like get plain ONNX "
                 "Runtime: optimise the model with --portable and without --freeze to change that.",
@@ -125,7 +129,8 @@ class Bundle:
 
     @cached_property
     def _metadata(self) -> SimpleNamespace:
-        session = self._source or self._open_source(ort.session_options(1, optimize=False))
+        session = self._source if self._manifest.source else self._compiled
+        session = session or self._open_source(ort.session_options(1, optimize=False))
         found = session.get_modelmeta()  # Its fields are copied, as it keeps the weights alive.
         return SimpleNamespace(**{n: getattr(found, n) for n in dir(found) if n[0] != "_"})
 
@@ -140,6 +145,8 @@ class Bundle:
 
     def _open_source(self, options: Any, *providers: Providers) -> ort.HostSession:
         manifest, snapshots = self._manifest, self._snapshots
+        if not manifest.source:
+            raise InputError(_NO_FALLBACK)
         with snapshots.of(manifest.source_files) as copy, _loading(snapshots.folder):
             libraries = [snapshots.library(copy, name) for name in manifest.custom_ops]
             return ort.open_session(copy / manifest.source, options, libraries, *providers)
@@ -150,7 +157,7 @@ class Bundle:
             steps = self._compiled_steps()
         except DeviceError as misfit:
             problem = f"The bundle {self._snapshots.folder} does not fit this machine: {misfit}."
-            if self._strict:
+            if self._strict or not self._manifest.source:
                 raise InputError(f"{problem} Optimise the model here.") from None
             advice = "It runs on plain ONNX Runtime; optimise the model here to get the speed back."
             warnings.warn(f"{problem} {advice}", RuntimeWarning, stacklevel=_CALLER + 1)
@@ -170,7 +177,7 @@ class Bundle:
         manifest, snapshots = self._manifest, self._snapshots
         if misfit := manifest.misfit():
             raise DeviceError(misfit)
-        if manifest.steps[0].file == manifest.source:
+        if manifest.is_host_alone:
             return None
         names = {name for step in manifest.steps for name in step.files}
         with snapshots.of(names) as copy, _loading(snapshots.folder):

@@ -56,15 +56,18 @@ class Manifest:
     overridable: list[Argument]  # inputs with a default
     outputs: list[Argument]
     steps: list[Step]
-    source: str = ""  # the model for plain ONNX Runtime
+    source: str = ""  # the model for plain ONNX Runtime, unless the fallback was left out
     isa: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)  # by distribution
     frozen: list[dict[str, list[int]]] | None = None  # the sets of input shapes that are served
     files: Mapping[str, str] = field(default_factory=dict)  # SHA-256 by name
     source_needs: list[str] = field(default_factory=list)  # the steps' weights that it shares
-    host_version: str = (
-        ""  # that optimised the steps. Their library checks whether another will do.
-    )
+    # The one that optimised the steps. Their library checks whether another will do.
+    host_version: str = ""
+
+    @property
+    def is_host_alone(self) -> bool:
+        return self.steps[0].file == self.source
 
     @property
     def custom_ops(self) -> list[str]:
@@ -73,7 +76,7 @@ class Manifest:
     @property
     def source_files(self) -> list[str]:
         """All that the model for plain ONNX Runtime loads, but for its own data file."""
-        return [self.source, *self.source_needs, *self.custom_ops]
+        return [self.source, *self.source_needs, *self.custom_ops] if self.source else []
 
     def write(self, folder: Path) -> None:
         document = {"collage_bundle": FORMAT, **asdict(self)}

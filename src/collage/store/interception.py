@@ -23,11 +23,11 @@ _MODE, _STORE = "COLLAGE_MODE", "COLLAGE_STORE"
 _STARTUP = str(Path(__file__).parent / "startup")
 _LOCK = threading.Lock()
 
-WITH_OWN_WEIGHTS: WeakSet[Any] = WeakSet()  # session options that replace some of a model's
+_WITH_OWN_WEIGHTS: WeakSet[Any] = WeakSet()  # session options that replace some of a model's
 
 
-class Request(NamedTuple):
-    """The arguments of ONNX Runtime's session."""
+class _Arguments(NamedTuple):
+    """Those of ONNX Runtime's session."""
 
     path_or_bytes: StrPath | bytes
     sess_options: Any = None
@@ -63,9 +63,15 @@ def intercept(onnxruntime: ModuleType) -> None:
             return
         with _LOCK:
             opener = _opener(mode)
-        named = {name: keywords[name] for name in Request._fields if name in keywords}
-        as_usual = partial(usual, self, *arguments, **keywords)
-        opener(Store(Path(store)), self, Request(*arguments, **named), as_usual)
+        named = {name: keywords[name] for name in _Arguments._fields if name in keywords}
+        given, as_usual = (
+            _Arguments(*arguments, **named),
+            partial(usual, self, *arguments, **keywords),
+        )
+        request = import_module("collage.store.request").Request(
+            *given, given.sess_options in _WITH_OWN_WEIGHTS, as_usual
+        )
+        opener(Store(Path(store)), self, request)
 
     onnxruntime.InferenceSession.__init__ = open_session
     _notice_weights(onnxruntime.SessionOptions)
@@ -84,7 +90,7 @@ def _notice_weights(options: type) -> None:
     def noticing(usual: Callable[..., None]) -> Callable[..., None]:
         def method(self: Any, *arguments: Any, **keywords: Any) -> None:
             usual(self, *arguments, **keywords)
-            WITH_OWN_WEIGHTS.add(self)
+            _WITH_OWN_WEIGHTS.add(self)
 
         return method
 

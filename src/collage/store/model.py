@@ -15,6 +15,10 @@ from collage.files import StrPath, sha256
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
 
+def name_of(source: StrPath | bytes) -> str:
+    return "model.onnx" if isinstance(source, bytes) else Path(source).name
+
+
 @dataclass(frozen=True)
 class Model:
     data: bytes
@@ -28,7 +32,7 @@ class Model:
 
     @property
     def name(self) -> str:
-        return self.path.name if self.path else "model.onnx"
+        return name_of(self.path or self.data)
 
     @cached_property
     def key(self) -> str:

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from collage.errors import summary
 from collage.runtime import ort
-from collage.runtime.settings import Settings
 from collage.store.folder import Store
-from collage.store.interception import Request, say_once
-from collage.store.model import Model
+from collage.store.interception import say_once
+from collage.store.model import Model, name_of
+from collage.store.request import Request
 from collage.store.samples import Samples
-from collage.store.serving import why_plain
 
 _RECORDER, _BOUND = "_collage_recorder", "_collage_inputs"
 
@@ -55,18 +54,14 @@ class _Recorder:
         return np.asarray(value, str if dtype.kind == "O" else dtype)
 
 
-def open_session(
-    store: Store, session: Any, request: Request, as_usual: Callable[[], None]
-) -> None:
-    as_usual()
-    source, options, *providers = request
-    settings = Settings.of(options, *providers)
+def open_session(store: Store, session: Any, request: Request) -> None:
+    request.as_usual()
     try:
-        model = Model.of(source)
-        if reason := why_plain(options, settings):
-            say_once(f"{model} is not recorded, as {reason}.")
+        if reason := request.why_plain():
+            say_once(f"{name_of(request.source)!r} is not recorded, as {reason}.")
             return
-        samples = Samples(store.add(model, settings.threads).samples)
+        model = Model.of(request.source)
+        samples = Samples(store.add(model, request.settings.threads).samples)
     except OSError as error:
         say_once(f"a model was not recorded: {summary(error)}")
         return

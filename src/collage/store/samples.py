@@ -41,11 +41,13 @@ class Samples:
         size = sum(array.nbytes for array in arrays.values())
         shapes = json.dumps({name: array.shape for name, array in arrays.items()}, sort_keys=True)
         self._count(shapes, size)
+        if size > MOST_BYTES:
+            return
         checksum = hashlib.sha256(shapes.encode())
         for _, array in sorted(arrays.items()):
             checksum.update(np.ravel(array).view(np.uint8).data)
         name = f"{checksum.hexdigest()[:16]}-{size}.npz"
-        if size <= MOST_BYTES and name not in self._known and name in _kept({*self._known, name}):
+        if name not in self._known and name in _kept({*self._known, name}):
             self._keep(name, arrays)
 
     def files(self) -> list[Path]:

@@ -1,6 +1,7 @@
 """Gives a program a model's bundle where it asks for the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from collage.errors import CollageError, summary
@@ -11,8 +12,9 @@ from collage.runtime.manifest import fittest, read_manifest
 from collage.runtime.session import attach, serving_bundles
 from collage.runtime.settings import Settings
 from collage.store.folder import Entry, Store
-from collage.store.interception import WITH_OWN_WEIGHTS, Request, say_once
-from collage.store.model import Model
+from collage.store.interception import say_once
+from collage.store.model import Model, name_of
+from collage.store.request import Request
 
 
 class _StandIn(Bundle):
@@ -32,36 +34,20 @@ def change_host() -> None:
     serving_bundles(ort.HostSession)
 
 
-def open_session(
-    store: Store, session: Any, request: Request, as_usual: Callable[[], None]
-) -> None:
-    source, options, *providers = request
-    try:
-        model = Model.of(source)
-    except (OSError, TypeError):  # The host has its own words for that.
-        pass
-    else:
-        title, entry = str(model), store.entry_of(model)
-        del model  # It may be gigabytes.
-        settings = Settings.of(options, *providers)
-        found = why_plain(options, settings) or _bundle_or_reason(entry, settings)
-        if isinstance(found, Bundle):
-            attach(session, found, source)
-            say_once(f"{title} runs on its bundle.")
-            return
+def open_session(store: Store, session: Any, request: Request) -> None:
+    with suppress(OSError, TypeError):  # The host has its own words for a model that is not there.
+        title, found = repr(name_of(request.source)), request.why_plain()
+        if not found:
+            model = Model.of(request.source)
+            title, entry = str(model), store.entry_of(model)
+            del model  # It may be gigabytes.
+            if isinstance(bundle := _bundle_or_reason(entry, request.settings), Bundle):
+                attach(session, bundle, request.source)
+                say_once(f"{title} runs on its bundle.")
+                return
+            found = bundle
         say_once(f"{title} runs on plain ONNX Runtime, as {found.rstrip('.')}.")
-    as_usual()
-
-
-def why_plain(options: Any, settings: Settings) -> str | None:
-    """What the program asks for that no bundle can give."""
-    if settings.providers or getattr(options, "has_providers", bool)():
-        return "the program asks for another provider than the CPU's"
-    if options in WITH_OWN_WEIGHTS:
-        return "the program supplies weights of its own"
-    if getattr(options, "optimized_model_filepath", ""):
-        return "the program saves the optimised model"
-    return None
+    request.as_usual()
 
 
 def _bundle_or_reason(entry: Entry, settings: Settings) -> Bundle | str:
@@ -70,8 +56,7 @@ def _bundle_or_reason(entry: Entry, settings: Settings) -> Bundle | str:
             return "the store lacks it: it is new or has changed, so record it"
         if not any(entry.bundles.glob("[!.]*")):
             return "it has no bundle yet: run `collage optimize` on the store"
-        manifest = read_manifest(fittest(entry.bundles))
-        if manifest.steps[0].file == manifest.source:
+        if read_manifest(fittest(entry.bundles)).is_host_alone:
             return "nothing was faster"
         return _StandIn(entry.bundles, settings, strict=True)
     except (CollageError, OSError) as error:

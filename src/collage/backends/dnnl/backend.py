@@ -70,6 +70,9 @@ class Dnnl(FamilyBackend):
             ctypes.CDLL(str(linked.path))
         return routine
 
+    def _notice(self, folder: Path) -> str | None:
+        return find_installation().notice() if any(folder.glob("dnnl-*.so")) else None
+
     def carry(self, symbols: Container[str], folder: Path) -> Sequence[Path]:
         return [find_installation().copy_to(folder)] if self.symbol() in symbols else []
 

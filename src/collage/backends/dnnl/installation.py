@@ -18,6 +18,9 @@ _INSTALL = (
     "and set DNNLROOT to that environment unless it is the active one"
 )
 _SONAME = "libdnnl.so.3"
+_TERMS = ("LICENSE", "THIRD-PARTY-PROGRAMS")
+_NOTICE = """dnnl-*.so is oneDNN {version}, under the Apache License 2.0. Collage has changed two
+fields of it: its name, and its need for the version CXXABI_1.3.15, which is now a weak one."""
 
 # From the ELF format: the sections that are edited, and a needed version's hash and flags.
 _STRINGS, _NEEDED_VERSIONS = 3, 0x6FFFFFFE
@@ -44,6 +47,11 @@ class Installation:
             _replace(image, _STRINGS, f"{_SONAME}\0".encode(), f"{name}\0".encode())
             _replace(image, _NEEDED_VERSIONS, _NEEDS_CXXABI_1_3_15, _WANTS_CXXABI_1_3_15)
         return folder / name
+
+    def notice(self) -> str:
+        terms = self.headers.with_name("share") / "doc/dnnl"
+        texts = (path.read_text("utf-8") for name in _TERMS if (path := terms / name).is_file())
+        return "\n\n".join([_NOTICE.format(version=self.version), *texts])
 
 
 def find_installation() -> Installation:
