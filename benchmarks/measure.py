@@ -72,6 +72,7 @@ def measure(
             "shares": report["shares"],
             "search": report["search"],
             "notes": report["notes"],
+            "size": _size(bundles[COLLAGE]) / entry.model.stat().st_size,
             "footprint": footprint(bundles[COLLAGE], tune, threads),
             "host_footprint": footprint(entry.model, tune, threads),
         }
@@ -85,6 +86,10 @@ def measure(
             with suppress(subprocess.CalledProcessError):  # Its cell then says so.
                 command("build", entry.model, plan, "--cache", folder, "-o", bundles[GREEDY])
         return row | _compare(entry, bundles, samples, threads, callers, folder)
+
+
+def _size(bundle: Path) -> int:
+    return sum(path.stat().st_size for path in bundle.iterdir())
 
 
 def _batched(path: Path, batch: int) -> Feeds:

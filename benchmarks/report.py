@@ -163,6 +163,7 @@ def _cost_table(rows: Rows) -> str:
             f"{predicted:.2f} / {predicted / drift:.2f}",
             f"{ours['load']:.2f} / {host['load']:.2f}",
             f"{ours['peak'] / 1e6:.0f} / {host['peak'] / 1e6:.0f}",
+            f"{row['size']:.2f}",
         ]
 
     headings = [
@@ -173,6 +174,7 @@ def _cost_table(rows: Rows) -> str:
         "Predicted over measured (as is / less drift)",
         "Load, s (bundle / ORT)",
         "Peak MB (bundle / ORT)",
+        "Size over the model's",
     ]
     return table(headings, (line(name, row) for name, row in rows.items()))
 

@@ -3,7 +3,8 @@
     python -m benchmarks.programs [LIBRARY ...] [--rounds 5]
 
 Each library gets an environment of its own under build/programs, without Collage. A program is
-recorded on one half of Python's manual, as text or printed, and is timed on the other.
+recorded on one half of Python's manual, as text or printed, and is timed on the other. Libraries
+that take a `session` are also given Collage's.
 """
 
 import argparse
@@ -22,12 +23,14 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
+import collage
 from benchmarks.menagerie.corpus import passages_of, printed
 from benchmarks.menagerie.published import RAPIDOCR
 from benchmarks.sections import table
 
 ROOT = Path("build/programs").absolute()
-APP = Path(__file__).with_name("app.py")
+APP, SESSIONS = (Path(__file__).with_name(name) for name in ("app.py", "sessions.py"))
+TAKE_SESSIONS = ("rapidocr", "optimum")
 REQUIREMENTS = {
     "rapidocr": [RAPIDOCR, "onnxruntime"],
     "fastembed": ["fastembed"],
@@ -90,15 +93,15 @@ def agreement(found: np.ndarray, expected: np.ndarray, *, is_exact: bool) -> tup
 def measure(library: str, rounds: int, work: Path) -> tuple[list[str], bool]:
     python, minilm, output = python_with(library), minilm_folder(), work / "results.npz"
 
-    def run(prefix: list[object], inputs: Path) -> dict[str, np.ndarray]:
-        command = [*prefix, python, APP, library, inputs, minilm, output]
-        subprocess.run(list(map(str, command)), check=True, env=os.environ | _OFFLINE)
+    def run(program: list[object], inputs: Path, **variables: str) -> dict[str, np.ndarray]:
+        command = [*program, library, inputs, minilm, output]
+        subprocess.run(list(map(str, command)), check=True, env=os.environ | _OFFLINE | variables)
         return dict(np.load(output))
 
     # The detector's blank rows have no cosine. This is the error that such a cosine allows.
     budget = "error=0.045" if library == "rapidocr" else f"cosine={_COSINE}"
     stores = {work / "exact": [], work / "lowered": ["--accuracy", budget]}
-    run([*COLLAGE, "record", work / "recorded", "--"], inputs_in(work / "seen", 0))
+    run([*COLLAGE, "record", work / "recorded", "--", python, APP], inputs_in(work / "seen", 0))
     for store, options in stores.items():
         shutil.copytree(work / "recorded", store)
         command = [*COLLAGE, "optimize", store, "--cache", ROOT / "cache", *options]
@@ -109,13 +112,25 @@ def measure(library: str, rounds: int, work: Path) -> tuple[list[str], bool]:
     runs: list[list[dict[str, np.ndarray]]] = [[] for _ in prefixes]
     for number in range(rounds):
         for turn in random.Random(number).sample(range(len(prefixes)), len(prefixes)):
-            runs[turn].append(run(prefixes[turn], unseen))
+            runs[turn].append(run([*prefixes[turn], python, APP], unseen))
     plain, *served = runs
-    cells, is_right = [library, f"{median(float(own['seconds']) for own in plain):.2f}"], True
+    share = median(own["in_models"] / own["seconds"] for own in plain)
+    cells = [library, f"{median(float(own['seconds']) for own in plain):.2f}", f"{share:.0%}"]
+    is_right = True
     for own, is_exact in zip(served, (True, False), strict=True):
-        ratios = [a["seconds"] / b["seconds"] for a, b in zip(plain, own, strict=True)]
+        ratios, in_models = (
+            np.array([a[key] / b[key] for a, b in zip(plain, own, strict=True)])
+            for key in ("seconds", "in_models")
+        )
         words, is_met = agreement(own[0]["results"], plain[0]["results"], is_exact=is_exact)
-        cells += [f"**{median(ratios):.2f}x** ({min(ratios):.2f}-{max(ratios):.2f})", words]
+        cells += [f"**{median(ratios):.2f}x** ({min(ratios):.2f}-{max(ratios):.2f})"]
+        cells += [f"{median(ratios / in_models):.0%}", words]
+        is_right &= is_met
+    if library in TAKE_SESSIONS:
+        source = str(Path(collage.__file__).parents[1])
+        given = run([python, SESSIONS, work / "exact"], unseen, PYTHONPATH=source)
+        words, is_met = agreement(given["results"], plain[0]["results"], is_exact=True)
+        print(f"{library} with a session of Collage's: {words}")
         is_right &= is_met
     return cells, is_right
 
@@ -132,7 +147,8 @@ def main() -> int:
             cells, is_right = measure(library, arguments.rounds, Path(work))
         lines.append(cells)
         verdicts.append(is_right)
-    print(table(["", "Plain, s", "In fp32", "Agreement", "Under a budget", "Agreement"], lines))
+    served = (own for name in ("In fp32", "Under a budget") for own in (name, "Kept", "Agreement"))
+    print(table(["", "Plain, s", "In models", *served], lines))
     return int(not all(verdicts))
 
 

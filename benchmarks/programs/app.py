@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 BATCH = 8
 
@@ -17,7 +18,10 @@ BATCH = 8
 def rapidocr(inputs, minilm):
     from rapidocr import RapidOCR
 
-    engine = RapidOCR()
+    return reading(inputs, RapidOCR())
+
+
+def reading(inputs, engine):
     return lambda: [text for page in sorted(inputs.glob("*.png")) for text in engine(page).txts]
 
 
@@ -30,10 +34,15 @@ def fastembed(inputs, minilm):
 
 def optimum(inputs, minilm):
     from optimum.onnxruntime import ORTModelForFeatureExtraction
+
+    model = ORTModelForFeatureExtraction.from_pretrained(minilm, file_name="model.onnx")
+    return embedding(inputs, minilm, model)
+
+
+def embedding(inputs, minilm, model):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(minilm)
-    model = ORTModelForFeatureExtraction.from_pretrained(minilm, file_name="model.onnx")
 
     def embed(texts):
         tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
@@ -57,12 +66,24 @@ def in_batches(inputs, embed):
     )
 
 
+def timed(one_pass):
+    """Its results, its seconds, and those of them that its models take."""
+    one_pass()
+    usual, calls = onnxruntime.InferenceSession.run, []
+
+    def run(*arguments, **keywords):
+        start = time.perf_counter()
+        outputs = usual(*arguments, **keywords)
+        calls.append(time.perf_counter() - start)
+        return outputs
+
+    onnxruntime.InferenceSession.run = run
+    start = time.perf_counter()
+    return {"results": one_pass(), "seconds": time.perf_counter() - start, "in_models": sum(calls)}
+
+
 PROGRAMS = {program.__name__: program for program in (rapidocr, fastembed, optimum, chromadb)}
 
 if __name__ == "__main__":
     library, *paths, output = sys.argv[1:]
-    one_pass = PROGRAMS[library](*map(Path, paths))
-    one_pass()
-    start = time.perf_counter()
-    results = one_pass()
-    np.savez(output, seconds=time.perf_counter() - start, results=results)
+    np.savez(output, **timed(PROGRAMS[library](*map(Path, paths))))
