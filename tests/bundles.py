@@ -11,6 +11,7 @@ PINS = {
     "host": {"*": "ort"},
     "kernel": {"first*": "tvm", "second*": "ort", "head*": "ort"},
     "mixed": {"first*": "tvm", "second*": "ort", "head*": "openvino"},
+    "engine": {"first*": "openvino", "second*": "ort", "head*": "ort"},  # source.onnx has weights.
 }
 
 

@@ -61,3 +61,8 @@ def graph_of(model, feeds, folder):
 
 def on_host(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
+def assert_close(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)

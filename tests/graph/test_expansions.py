@@ -11,7 +11,8 @@ from collage.graph.extract import whole_model
 from collage.graph.fused import fused_again, with_layers_apart
 from collage.graph.host import literal_session, with_outputs
 from collage.graph.prepare import open_model, prepare
-from tests.nets import Net, noise, on_host
+from collage.runtime import ort
+from tests.nets import Net, assert_close, noise, on_host
 
 WIDTH, HEADS = 32, 4
 KERNELS = {"backends": "tvm", "strategy": "greedy", "estimator": "mock"}
@@ -115,7 +116,7 @@ def fused_ops(model):
 def assert_alike(run, model):
     for feeds in (sample(2, 9), sample(1, 1), sample(3, 40)):
         for actual, expected in zip(run(None, feeds), on_host(model, feeds), strict=False):
-            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+            assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -123,6 +124,9 @@ def test_the_parts_compute_what_the_whole_does(name, tmp_path):
     is_recent = name == "lengths" or "standard" in name or "spectra" in name
     model = model_with(LAYERS[name], opset=23 if is_recent else 11)
     parts = expanded(model, tmp_path)
+    if ort.RELEASE < (1, 28) and "standard" in name and name != "standard causal":
+        assert fused_ops(parts) == ["Attention"]  # That host has other answers for masked queries.
+        return
     assert not fused_ops(parts)
     assert fused_ops(fused_again(parts)) == fused_ops(model)
     assert_alike(literal_session(parts, tmp_path).run, model)
@@ -138,7 +142,10 @@ def test_the_parts_compute_what_the_whole_does(name, tmp_path):
     [
         lambda net, x, mask: attention(net, x, mask, unidirectional=1),
         lambda net, x, mask: attention(net, x, net.ReduceMax(mask, axes=[1], keepdims=0)),
-        skip("SkipLayerNormalization", 2, ["y", "mean"]),
+        pytest.param(
+            skip("SkipLayerNormalization", 2, ["y", "mean"]),
+            marks=pytest.mark.skipif(ort.RELEASE < (1, 30), reason="The host computes no mean."),
+        ),
         lambda net, x, mask: net.Atan(spectra(net, x, noise(20))),
     ],
 )

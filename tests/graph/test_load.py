@@ -1,5 +1,6 @@
 import gzip
 import shutil
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -134,7 +135,8 @@ def test_the_limits_are_refused_before_the_host_sees_the_model(tmp_path, monkeyp
     long.graph.node.extend([onnx.NodeProto(op_type="Neg")] * 99_999)
     with pytest.raises(InputError, match="over 100,000 nodes"):
         open_model(long, tmp_path)
-    for depth in (25, 40):  # The second is past what protobuf parses.
+    # The second is past what protobuf parses, and from version 7 on it says why.
+    for depth in (25, 40) if int(version("protobuf").split(".")[0]) >= 7 else (25,):
         graph = (deep := dense()).graph
         for _ in range(depth):
             graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g

@@ -5,7 +5,8 @@ from onnx import TensorProto, helper
 from collage.graph.extract import source_model, whole_model
 from collage.graph.host import literal_session
 from collage.graph.prepare import open_model, prepare
-from tests.nets import Net, noise
+from collage.runtime import ort
+from tests.nets import Net, assert_close, noise
 
 
 def rewritten(model, samples, folder, freeze=False):
@@ -17,7 +18,7 @@ def rewritten(model, samples, folder, freeze=False):
         for found, expected in zip(
             session.run(None, feeds), original.run(None, feeds), strict=True
         ):
-            np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+            assert_close(found, expected)
     assert source_model(graph).graph.node == opened.proto.graph.node
     return [node.op for node in graph.nodes]
 
@@ -122,7 +123,10 @@ def test_a_reshape_or_expand_that_changes_nothing_goes(tmp_path):
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda net, x: net.Resize(x, "", np.float32([1, 1, 0.7, 0.7])),
+        pytest.param(
+            lambda net, x: net.Resize(x, "", np.float32([1, 1, 0.7, 0.7])),
+            marks=pytest.mark.skipif(ort.RELEASE < (1, 28), reason="Its inference is right."),
+        ),
         lambda net, x: net.MaxPool(
             x, kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 0, 1], ceil_mode=1
         ),

@@ -258,7 +258,7 @@ def test_rows_go_to_their_heads_with_operands_of_any_shape(split, order):
 @pytest.mark.parametrize("rung", ["", "int12"])
 def test_attention_leaves_masked_keys_out_and_zeroes_a_row_that_has_no_other(split, rung):
     def heads(queries, keys):
-        mask = np.where(noise(queries, keys) > 0, np.float32(0), -np.inf)
+        mask = np.where(noise(queries, keys) > 0, np.float32(0), np.float32(-np.inf))
         mask[:, 0], mask[2] = 0, -np.inf
         q, k, v = noise(2, queries, 32) / 6, noise(2, 32, keys), noise(2, keys, 40) + 1
         return {"q": q, "k": k, "v": v, "mask": mask}

@@ -16,7 +16,7 @@ from collage.runtime.steps import load_steps
 from collage.search.offers import Offers
 from collage.search.prune import pruned
 from tests.kernels.harness import assert_agrees, backend_for, kernel, reference
-from tests.nets import Net, graph_of, noise, on_host
+from tests.nets import Net, assert_close, graph_of, noise, on_host
 
 BLOCK = this_isa().block
 pytestmark = pytest.mark.skipif(not BLOCK, reason="the host has no blocked layout here")
@@ -124,7 +124,7 @@ def test_a_layer_keeps_the_blocks_where_it_can(layer, blocked, tmp_path):
     for batch, *pixels in [(1, 6, 8), (3, 2, 2), (2, 70, 54), *odd]:
         feeds = {"x": noise(batch, 2 * BLOCK, *pixels)}
         (actual,), (expected,) = session.run(None, feeds), on_host(model, feeds)
-        np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(("blocks", "groups"), [(2, 0), (3, 4), (4, 2), (2, 1)])
@@ -178,7 +178,7 @@ def test_a_resize_to_sizes_that_each_call_states(form):
         @given(st.integers(1, 2), SIZES, SIZES)
         def agrees(batch, old, new):
             feeds = {"x": noise(batch, channels, *old), "sizes": np.int64([batch, channels, *new])}
-            np.testing.assert_allclose(run(feeds), on_host(model, feeds)[0], atol=1e-5, strict=True)
+            assert_close(run(feeds), on_host(model, feeds)[0])
 
         agrees()
         with pytest.raises(Exception, match="declined"):

@@ -30,7 +30,8 @@ def test_a_whole_fp16_model_keeps_its_types_and_runs_on_kernels(tmp_path):
     assert {"conv", "product", "chain"} <= {region.label for region in result.plan.regions}
     np.testing.assert_array_max_ulp(found, *on_host(model, feeds), maxulp=1)
     source = onnx.load(tmp_path / "source.onnx")
-    assert [node.op_type for node in source.graph.node] == [n.op_type for n in model.graph.node]
+    own = source.graph.node[-len(model.graph.node) :]  # Those before them derive the weights.
+    assert [(n.op_type, n.input) for n in own] == [(n.op_type, n.input) for n in model.graph.node]
 
 
 def test_the_host_alone_gets_the_model_as_it_came(tmp_path):

@@ -50,6 +50,11 @@ def test_it_says_how_much_faster_and_what_to_do(plans, race, kind, speed, step):
     assert "collage bench" not in summary.next  # It cannot change a plan.
 
 
+def test_a_store_is_served_by_exec(plans):
+    step = of_race(RACE, plans["mix"], in_store=True).next
+    assert "collage exec" in step and "collage.load" not in step
+
+
 def test_bench_is_advised_only_to_repeat_a_busy_bench(plans):
     busy = replace(RACE, **BUSY)
     assert "`collage bench` again" in of_race(busy, plans["mix"], is_rerun=True).next

@@ -120,7 +120,7 @@ def test_a_changed_manifest_is_named(change, tmp_path):
 
 @pytest.mark.parametrize("name", ["source.onnx", "source.onnx.data"])
 def test_strict_refuses_a_missing_or_changed_source(name, tmp_path):
-    file = saved("kernel", tmp_path) / name
+    file = saved("engine", tmp_path) / name
     for damage, problem in [(lambda: file.write_bytes(b"?"), "changed"), (file.unlink, "missing")]:
         damage()
         with pytest.raises(InputError, match=f"{name} is .*{problem}"):
@@ -130,7 +130,7 @@ def test_strict_refuses_a_missing_or_changed_source(name, tmp_path):
 
 
 def test_a_changed_source_is_never_run(tmp_path):
-    file = saved("kernel", tmp_path) / "source.onnx.data"
+    file = saved("engine", tmp_path) / "source.onnx.data"
     file.write_bytes(file.read_bytes()[::-1])
     session = collage.load(file.parent)
     with pytest.raises(InputError, match=r"source\.onnx\.data is cut short or changed"):

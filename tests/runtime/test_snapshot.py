@@ -106,7 +106,7 @@ def test_copies_have_no_names_and_go_with_their_session(tmp_path, monkeypatch):
     assert not list(temporary.iterdir())
     # The library is not loaded twice, and the model for the host takes no memory.
     assert "model.onnx.kernels" in mapped() <= {"model.onnx.data", "model.onnx.kernels"}
-    assert held() == ["model.onnx.kernels", "source.onnx", "source.onnx.data"]
+    assert held() == ["model.onnx.data", "model.onnx.kernels", "source.onnx"]
     del session
     gc.collect()
     assert not mapped() and not held()
@@ -116,7 +116,7 @@ def test_without_room_for_copies_a_bundle_is_served_in_place(tmp_path, monkeypat
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    bundle = saved("kernel", tmp_path)
+    bundle = saved("engine", tmp_path)
     monkeypatch.setattr(shutil, "copyfile", no_room)
     with pytest.warns(RuntimeWarning, match="must not change while it is served") as warned:
         first, second = collage.load(bundle, strict=True), collage.load(bundle)

@@ -34,7 +34,13 @@ def write_optimized(
     options.add_session_config_entry(f"{prefix}_file_name", f"{path.name}.data")
     options.add_session_config_entry("session.disable_prepacking", "1")
     host_session(model, folder, options)
-    return onnx.load(path, load_external_data=False)
+    optimized = onnx.load(path, load_external_data=False)
+    nodes = (inner for node in optimized.graph.node for inner in nested_nodes(node))
+    for body in (body for node in list(nodes) for body in subgraphs(node)):
+        # Up to version 1.30, the host leaves a stale twin in front of each weight of a body.
+        replace_all(body.initializer, {own.name: own for own in body.initializer}.values())
+    path.write_bytes(optimized.SerializeToString())
+    return optimized
 
 
 def write_with_kernels(

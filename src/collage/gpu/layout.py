@@ -17,7 +17,7 @@ from collage.gpu.call import Tensor, Weights
 from collage.gpu.codegen.operands import View
 from collage.graph.graph import Graph, Node, Value
 from collage.graph.work import Kind, kind_of
-from collage.kernels.family import Unsupported, need, shape_of
+from collage.kernels.family import need, shape_of
 
 # Stands for a tensor, with a byte for each element, so that NumPy works out the strides of views.
 Ghost = NDArray[np.uint8]
@@ -94,10 +94,9 @@ def view_of(name: str, ghost: Ghost) -> View:
 
 
 def reshaped(ghost: Ghost, shape: tuple[int, ...]) -> Ghost:
-    try:
-        return ghost.reshape(shape, copy=False)
-    except ValueError:
-        raise Unsupported("it cannot read through its Reshape") from None
+    result = ghost.reshape(shape)
+    need(result.ctypes.data == ghost.ctypes.data, "it cannot read through its Reshape")
+    return result
 
 
 def is_move(node: Node) -> bool:

@@ -168,6 +168,7 @@ def _validated(document: dict[str, Any], version: int) -> Manifest:
         (checksum == expected, "its checksum does not match"),
         (manifest.threads >= 1, "threads must be 1 or more"),
         (manifest.steps and manifest.outputs and manifest.frozen != [], "a list is empty"),
+        (manifest.source or "source.onnx" not in manifest.files, "it names no source"),
         (used <= manifest.files.keys(), "a file has no hash"),
         (all(map(_is_file_name, manifest.files)), "a file is not in the bundle's folder"),
     ]:

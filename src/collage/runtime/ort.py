@@ -15,6 +15,7 @@ HostSession: TypeAlias = onnxruntime.InferenceSession
 SessionOptions: TypeAlias = onnxruntime.SessionOptions
 
 VERSION: str = onnxruntime.__version__
+RELEASE = tuple(map(int, VERSION.split(".")[:2]))
 CPU = "CPUExecutionProvider"
 
 _SESSIONS: weakref.WeakSet[HostSession] = weakref.WeakSet()

@@ -14,10 +14,12 @@ from onnx import helper, numpy_helper
 from collage.graph.fused import mark
 from collage.graph.graph import op_of
 from collage.graph.rewrites.draft import Draft, Nodes
+from collage.runtime import ort
 
 _LONGEST_FRAME = 1024  # Beyond it, a fast Fourier transform beats a product.
 _LOWEST = float(np.finfo(np.float32).min)
 _OLDEST_OPSET = 11
+_ZEROES_MASKED_QUERIES = 1, 28  # The host does from this release on.
 _GIVE_LENGTHS = ("com.microsoft.EmbedLayerNormalization", "ReduceSum")  # one for each of the batch
 
 
@@ -140,6 +142,7 @@ def _weighed(
 def _standard_attention(e: _Expansion) -> None:
     """Of opset 23. A query whose keys are all masked gives zeros."""
     *tensors, mask = e.inputs(4)
+    _need(not mask or ort.RELEASE >= _ZEROES_MASKED_QUERIES)
     known = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode"}
     _need(all(name in known or not value for name, value in e.attributes.items()))
     _need(not any(e.node.output[1:]) and {len(e.dims(x)) for x in tensors} in ({3}, {4}))

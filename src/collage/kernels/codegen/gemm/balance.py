@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from collage.kernels.codegen.gemm.codes import parity_signs
 from collage.kernels.codegen.gemm.packer import Gather
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import PairedUnit
@@ -51,7 +52,7 @@ def balance_of(plain: Floats, gather: Gather) -> Balance:
         parts.append((floats, steps))
     depth_steps, columns = _powers(peaks), []
     # A positive row's own products would pile up. Thue-Morse signs cancel them in every lane.
-    depth_steps[:, ::run] *= np.where(np.bitwise_count(np.arange(depth // run)) % 2, -1, 1)
+    depth_steps[:, ::run] *= parity_signs(depth // run)
     for floats, steps in parts:
         floats *= _inverses(depth_steps)[:, :, None]
         sizes = _powers(np.sqrt(np.einsum("pdc,pdc->pc", floats, floats) * np.float32(2 / depth)))

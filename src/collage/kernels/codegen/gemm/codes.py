@@ -70,9 +70,14 @@ def codes_of(
     )
 
 
+def parity_signs(count: int) -> Floats:
+    """For each number below `count`: -1 if it has an odd number of ones, and otherwise 1."""
+    return np.array([(-1) ** number.bit_count() for number in range(count)], np.float32)
+
+
 def _conditioned(floats: Floats, conditioning: Conditioning, lanes: int) -> Floats:
     (size, distance), factors = rotation(conditioning.period, lanes), conditioning.factors
-    signs = 1 - 2 * (np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2).astype("f")
+    signs = parity_signs(size)[np.arange(size)[:, None] & np.arange(size)]
     inverses = np.divide(1 / size, factors, np.zeros_like(factors), where=factors > 0)
     groups = (floats * inverses[:, None]).reshape(-1, size, distance * floats.shape[-1])
     return np.asarray(signs @ groups).reshape(floats.shape)
