@@ -1,6 +1,7 @@
 """The whole search under a budget. Prices are made up, so that only accuracy is left to decide."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,6 +119,18 @@ def test_a_plan_that_misses_on_the_held_out_samples_is_not_kept(monkeypatch, tmp
     )
     assert rungs(plan) == {"loud": "int16", "soft": "int8", "faint": "int8"}
     assert sum(message.startswith("Scoring") for message in said) > 1
+
+
+def test_narrow_misses_in_a_row_do_not_use_up_the_tries(monkeypatch, tmp_path):
+    def at_the_goal(search, damages, goal):
+        goals.append(goal)
+        return replace(true(search, damages, 1.0), damage=goal)
+
+    true, goals = lowering.cheapest_within, []
+    monkeypatch.setattr(lowering, "cheapest_within", at_the_goal)
+    monkeypatch.setattr(lowering, "_used", lambda _: 1.01 if goals[-1] > goals[0] / 50 else 0.5)
+    plan = collage.partition(MODEL, accuracy="error=0.05", cache=tmp_path, **OPTIONS)
+    assert set(rungs(plan).values()) == {"int8"}
 
 
 @pytest.mark.parametrize("accuracy", ["cosine=0.99999", "kl=0.002", "top1=0.99"])

@@ -31,7 +31,9 @@ from collage.workers.local import JobFailed
 
 _AIM = 0.9  # of the budget
 _FIRST_GUESS = 1.3  # A score's bound over the predicted damage, before any is measured.
-_BACK_OFF = 0.7  # at least, after a miss
+# At least, after a miss. It is squared each time: one layer whose damage was underrated can make
+# plan after plan miss narrowly.
+_BACK_OFF = 0.7
 _WORTH_A_TRY = 0.975  # of the time of the best cover that has passed
 _MOST_TRIES, _MOST_AFTER_A_PASS = 6, 3
 _TRY_SECONDS = 60.0  # are kept for the race and the build
@@ -62,7 +64,7 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
     search.offers.refused |= {c: why for c, why in found.items() if isinstance(why, Invalid)}
     shares = {c: share for c, share in found.items() if not isinstance(share, Invalid)}
     scorer, best, scores = _Scorer(workload, terms), None, list(terms.budget.rules)
-    correction, ceiling, tries = _FIRST_GUESS, math.inf, 0
+    correction, ceiling, back_off, tries = _FIRST_GUESS, math.inf, _BACK_OFF, 0
     while tries < (_MOST_AFTER_A_PASS if best else _MOST_TRIES):
         point = cheapest_within(search, shares, min(_AIM / correction, ceiling))
         is_late = workload.runner.seconds_left < _TRY_SECONDS
@@ -75,7 +77,7 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
         if used <= 1:
             best, scores = point, own
         else:
-            ceiling = _BACK_OFF * point.damage
+            ceiling, back_off = back_off * point.damage, back_off**2
         scorer.keep_only(best.cover if best else [])
         correction = min(max(used / point.damage, correction / 100), correction * 100)
     need = correction / _AIM
