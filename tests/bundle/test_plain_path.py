@@ -35,6 +35,16 @@ def test_an_infinity_reaches_only_its_own_pixels(channels, tmp_path):
     assert worst_error(session.run(None, net.feeds), on_host(model, net.feeds)) < 1e-5
 
 
+def test_it_widens_weights_that_are_stored_as_halves(tmp_path):
+    net, halves = Net(), (abs(noise(32, 32, 3, 3)) / 50).astype(np.float16)
+    model = net.model(net.Conv(net.input("x", noise(1, 32, 30, 30)), halves.astype(np.float32)))
+    session, feeds = session_for(model, net.feeds, tmp_path), {"x": noise(1, 32, 30, 30)}
+    assert (tmp_path / "model.onnx.kernels").read_bytes().count(halves.tobytes()) == 1
+    feeds["x"][0, 3, 9, 9] = np.inf
+    with expecting("Kernels declined"):
+        assert worst_error(session.run(None, feeds), on_host(model, feeds)) < 1e-5
+
+
 def test_a_shape_that_is_declined_gets_all_its_outputs(tmp_path):
     net = Net()
     x, lengths = net.input("x", noise(5, 2, 40), [None, 2, 40]), net.input("n", np.int32([5, 5]))

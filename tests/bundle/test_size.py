@@ -55,6 +55,15 @@ def test_layers_that_a_kernel_joins_are_stored_once(tmp_path):
     assert weights_in(tmp_path) < 1.05 * model.ByteSize()
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_weights_that_are_halves_are_stored_so(dtype, tmp_path):
+    net, halves = Net(), (noise(256, 256) / 16).astype(np.float16)
+    x = net.input("x", noise(9, 256).astype(dtype))
+    model = net.model(net.Softmax(net.MatMul(x, halves.astype(dtype))))
+    saved_with_a_right_source(onnx.shape_inference.infer_shapes(model), net.feeds, tmp_path)
+    assert weights_in(tmp_path) < 1.1 * halves.nbytes
+
+
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 9))
 def test_weights_that_differ_in_one_place_are_not_derived(filters, channels, seed):
     stored = noise(filters, channels, 2, 1, seed=seed)

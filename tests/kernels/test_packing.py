@@ -10,7 +10,9 @@ import pytest
 
 import collage
 from collage.confirm.accuracy import worst_error
+from collage.plan.machine import fits_here
 from collage.runtime import ort
+from tests.kernels.harness import kernel
 from tests.nets import Net, noise, on_host
 
 WEIGHTS = noise(2048, 2048) / 45
@@ -56,6 +58,16 @@ def test_layers_and_sessions_share_what_is_packed_until_the_last_is_gone(built):
     assert worst_error(second.run(None, feeds), expected) < 1e-5
     del second
     assert packed_copies() == before
+
+
+@pytest.mark.parametrize("isa", [None, *["sse4"] * fits_here("sse4")])
+def test_every_finite_half_is_widened_exactly(isa):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    weights = halves[np.isfinite(halves)].astype(np.float32).reshape(62, -1)
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", np.eye(62, dtype=np.float32)), weights))
+    with kernel(model, net.feeds, "product", isa=isa, algorithm="packed") as run:
+        assert np.array_equal(run(net.feeds), weights)
 
 
 def test_weights_that_have_become_inputs_are_refused(built):

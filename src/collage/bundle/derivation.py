@@ -57,7 +57,8 @@ def nodes_of(moves: Sequence[Move], source: str, result: str) -> Iterator[onnx.N
 
 def derivation(stored: NDArray[Any], wanted: NDArray[Any]) -> list[Move]:
     """Empty if there is none. Only a scale makes it inexact."""
-    if stored.ndim != wanted.ndim or wanted.dtype not in (stored.dtype, np.float16):
+    types = {str(stored.dtype), str(wanted.dtype)}
+    if stored.ndim != wanted.ndim or (len(types) > 1 and types != {"float16", "float32"}):
         return []
     for moves in _rearrangements(stored.shape, wanted.shape):
         made = stored
@@ -66,7 +67,7 @@ def derivation(stored: NDArray[Any], wanted: NDArray[Any]) -> list[Move]:
         if np.array_equal(made[0], wanted[0]) and np.array_equal(made, wanted):
             cast = Move("Cast", helper.np_dtype_to_tensor_dtype(wanted.dtype))
             return moves if moves and stored.dtype == wanted.dtype else [*moves, cast]
-        is_scaled = wanted.dtype == np.float32 and _factors(made[:1], wanted[:1]) is not None
+        is_scaled = types == {"float32"} and _factors(made[:1], wanted[:1]) is not None
         if is_scaled and (factors := _factors(made, wanted)) is not None:
             return [*moves, Move("Mul", factors)]
     return []

@@ -32,11 +32,23 @@ class Constants:
 
     def add(self, array: NDArray[Any]) -> str:
         array = np.asarray(array, order="C")
-        contents = hashlib.sha256(array.ravel().data).digest()
-        name = f"collage/{digest(array.dtype, array.shape, contents)}"
-        if name not in self.tensors:
+        if (name := _name_of(array)) not in self.tensors:
             self.tensors[name] = self._file.add(name, array)
         return name
+
+    def holding(self, array: NDArray[Any]) -> onnx.TensorProto:
+        """A tensor of these numbers. A packer may have stored floats as halves."""
+        if array.dtype == np.float32:
+            with np.errstate(over="ignore"):
+                halves = array.astype(np.float16, order="C")
+            if np.array_equal(halves, array) and (name := _name_of(halves)) in self.tensors:
+                return self.tensors[name]
+        return self.tensors[self.add(array)]
+
+
+def _name_of(array: NDArray[Any]) -> str:
+    contents = hashlib.sha256(array.ravel().data).digest()
+    return f"collage/{digest(array.dtype, array.shape, contents)}"
 
 
 def kernel_name(region: Region) -> str:
@@ -97,7 +109,7 @@ def add_kernel(
     node = _node(library, prefix, positions[call.code], inputs, outputs, packings)
     node.input.extend(to_pack)
     if linked.has_plain_paths:
-        add_plain_path(node, call.rewritten or region, call, blocks.block, constants.add)
+        add_plain_path(node, call.rewritten or region, call, blocks.block, constants.holding)
     graph.node.append(node)
     # Without the type of a custom op's output, the host loses the fusions behind it.
     returned = {value.name for value in graph.output}

@@ -31,9 +31,9 @@ def add_plain_path(
     region: Region,
     call: Call,
     block: int,
-    store: Callable[[NDArray[Any]], str],
+    store: Callable[[NDArray[Any]], onnx.TensorProto],
 ) -> None:
-    """`store` gives the name of an initializer. A region whose layouts are in doubt gets none."""
+    """`store` gives an initializer. A region whose layouts are in doubt gets none."""
     constants = {value: value.tensor for value in region.reads if value.tensor is not None}
     large = [value for value, tensor in constants.items() if uses_external_data(tensor)]
     operands = {v: name for name, v in call.inputs.items() if v in region.inputs}
@@ -46,9 +46,12 @@ def add_plain_path(
     shell = region.graph.shell
     opset = max((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), default=0)
     border = _Border(graph, block, opset)
-    for value, name in [*operands.items(), *((value, "") for value in large)]:
+    for value, name in operands.items():
         assert isinstance(value, Value)
         border.add_input(value, is_blocked=name in call.blocked)
+    stored = [store(value.array()) for value in large]
+    for value, tensor in zip(large, stored, strict=True):
+        border.add_weights(value, tensor.data_type)
     for name, value in call.outputs.items():
         border.add_output(value, is_blocked=name in call.blocked)
     for own in graph.node:
@@ -57,7 +60,7 @@ def add_plain_path(
 
     positions = [list(call.inputs).index(name) for name in operands.values()]
     positions += range(len(node.input), len(node.input) + len(large))
-    node.input.extend(store(value.array()) for value in large)
+    node.input.extend(tensor.name for tensor in stored)
     element_bytes = [v.dtype.itemsize for v in call.outputs.values() if v.dtype is not None]
     values = model.SerializeToString(), positions, element_bytes
     node.attribute.extend(map(helper.make_attribute, _ATTRIBUTES, values))
@@ -98,6 +101,12 @@ class _Border:
             planes = self._add("Transpose", blocks, perm=[0, 1, 4, 2, 3])
             padded = self._add("Reshape", planes, self._add("Shape", x))
             x = self._add("Gather", padded, list(range(channels)), axis=1)
+        self.graph.node.append(helper.make_node("Identity", [x], [value.name]))
+
+    def add_weights(self, value: Value, stored_type: int) -> None:
+        x, element = self._next_name(), value.type.tensor_type.elem_type
+        self.graph.input.append(helper.make_tensor_value_info(x, stored_type, None))
+        x = x if stored_type == element else self._add("Cast", x, to=element)
         self.graph.node.append(helper.make_node("Identity", [x], [value.name]))
 
     def add_output(self, value: Value, *, is_blocked: bool) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from collage.graph.graph import Value
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import MOST_WEIGHTS, Gather, Packer, along
-from collage.kernels.codegen.gemm.table import micro_kernels
+from collage.kernels.codegen.gemm.table import fits_float16, micro_kernels
 from collage.kernels.family import Packed, Unsupported, need, shape_of
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
@@ -71,16 +71,18 @@ class Matrix:
     def packed(self, micro_kernel: MicroKernel, gather: Callable[[], Gather]) -> Packed:
         """As they are. A rung's codes come from `rungs.py`."""
         need(prod(shape_of(self.value)) < MOST_WEIGHTS, "it has 2**30 weights or more")
-        packer = Packer(micro_kernel)
+        packer, dtype = Packer(micro_kernel), str(self.value.dtype)
+        if dtype == "float32" and self.passes(_are_halves, in_parts=True):  # as in an fp16 model
+            dtype = "float16"
 
         def arrays() -> dict[str, NDArray[Any]]:
-            own = gather()
+            own, plain = gather(), self.value.array().astype(dtype, copy=False)
             if self.zeros is None:
-                return packer.arrays(self.value.array(), own)
+                return packer.arrays(plain, own)
             columns = own.columns[:, self.column_axis].clip(0, len(self.zeros) - 1)
-            return packer.arrays(self.value.array(), own, self.zeros[columns])
+            return packer.arrays(plain, own, self.zeros[columns])
 
-        return Packed(packer.code(str(self.value.dtype)), arrays)
+        return Packed(packer.code(dtype), arrays)
 
     def panels(self, depth: int, widths: Sequence[int]) -> Gather:
         """Padded with zeros to this depth, and to panels of these numbers of columns."""
@@ -88,6 +90,10 @@ class Matrix:
 
     def in_panels(self, micro_kernel: MicroKernel, depth: int, widths: Sequence[int]) -> Packed:
         return self.packed(micro_kernel, lambda: self.panels(depth, widths))
+
+
+def _are_halves(weights: NDArray[Any]) -> bool:
+    return bool(np.isfinite(weights).all()) and fits_float16(weights)
 
 
 def micro_kernel_for(

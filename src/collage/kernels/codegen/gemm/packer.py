@@ -34,7 +34,9 @@ from collage.kernels.codegen.vector import (
     broadcast,
     converted,
     fma,
+    from_bits,
     integers,
+    reinterpreted,
     select,
     shuffle,
     splat,
@@ -191,4 +193,15 @@ def _gather(b: Builder, depth: Pointer, term: Expr, column: Expr, ahead: Expr) -
     places = [b.let(converted(shuffle(b, [safe], [lane]), "int64")) for lane in range(b.lanes)]
     (plain + places[0] + ahead).prefetch()
     values = b.let(tirx.Shuffle([plain[place] for place in places], list(range(b.lanes))))
-    return select(b, mask, converted(values, "float32") - (b.tensor("zeros") + column).load(), 0.0)
+    floats = _widened(b, values) if plain.dtype == "float16" else converted(values, "float32")
+    return select(b, mask, floats - (b.tensor("zeros") + column).load(), 0.0)
+
+
+def _widened(b: Builder, halves: Expr) -> Expr:
+    """Finite ones. It works on their bits, as SSE4 has no instruction for that."""
+    bits = b.let(converted(reinterpreted(halves, "int16"), "int32"))
+    size = b.let(bits & integers(b, 0x7FFF))
+    normal = from_bits(b, (size << integers(b, 13)) + integers(b, (127 - 15) << 23))
+    denormal = converted(size, "float32") * splat(b, 2.0**-24)
+    magnitude = select(b, size < integers(b, 0x400), denormal, normal)
+    return select(b, bits < integers(b, 0), magnitude * splat(b, -1.0), magnitude)

@@ -57,7 +57,7 @@ def _fma_float16(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
     return fma(b, x, converted(reinterpreted(weights, "float16"), "float32"), sums)
 
 
-def _fits_float16(weights: NDArray[Any]) -> bool:
+def fits_float16(weights: NDArray[Any]) -> bool:
     with np.errstate(over="ignore"):
         return np.array_equal(weights.astype(np.float16), weights)
 
@@ -83,7 +83,7 @@ _FLOAT16 = MicroKernel(
     isas=(*_AVX2, *_AVX512, "neondot", "neon"),
     weights="uint16",
     round=_to_float16,
-    holds=_fits_float16,
+    holds=fits_float16,
     rank=_where_memory_is_the_limit,
 )
 
