@@ -1,1 +1,0 @@
-"""Races GPU plans against each single backend and against PyTorch: `python -m benchmarks.gpu`."""

@@ -1,1 +1,0 @@
-"""From a kernel's description to CUDA source. Nothing here knows of graphs."""

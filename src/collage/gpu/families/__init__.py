@@ -1,1 +1,0 @@
-"""Which regions each GPU backend takes, and what it makes of them."""
