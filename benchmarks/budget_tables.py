@@ -38,6 +38,7 @@ def budget_tables(rows: Mapping[str, Row]) -> Iterator[str]:
         "Cold, s",
         "Other budgets, s",
         "Peak MB (fine / coarse / ORT)",
+        "Size without the fallback (fine / coarse)",
     ]
     yield table(headings, ([name, *_costs(row)] for name, row in rows.items()))
 
@@ -78,4 +79,5 @@ def _costs(row: Row) -> list[str]:
         f"{cells[COARSE]['search']:.0f}",
         f"{cells[FINE]['search']:.0f}, {cells[MATCHED]['search']:.0f}",
         " / ".join(f"{each['peak'] / 1e6:.0f}" for each in peaks),
+        " / ".join(f"{cells[budget]['size']:.2f}" for budget in (FINE, COARSE)),
     ]

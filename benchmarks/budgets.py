@@ -11,7 +11,7 @@ import numpy as np
 
 import collage
 from benchmarks.agreement import spectral_distance
-from benchmarks.measure import BACKENDS, HOST, footprint
+from benchmarks.measure import BACKENDS, HOST, footprint, size_of
 from benchmarks.menagerie import Entry
 from benchmarks.menagerie.corpus import samples_of
 from benchmarks.peers import PEERS
@@ -79,6 +79,8 @@ def measure_budgets(entry: Entry, threads: int) -> dict[str, Any]:
             )
             result.save(paths[name])
             cells[name] = {"search": time.monotonic() - start, "notes": result.notes}
+            result.save(lean := folder / "lean", fallback=False)
+            cells[name]["size"] = size_of(lean) / entry.model.stat().st_size
             cells[name]["footprint"] = footprint(paths[name], entry.tune, threads)
             score(name)
 

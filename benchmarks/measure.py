@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +21,8 @@ from benchmarks.agreement import MEASURES, PEAK, host_noise
 from benchmarks.menagerie import Entry
 from benchmarks.peers import PEERS
 from collage.cost.timing import paired_ratio, race
-from collage.plan.plan import read_plan
+from collage.plan.plan import Plan, read_plan
+from collage.plan.shares import region_shares
 from collage.runtime.ort import Feeds
 from collage.workers.local import JobFailed, Workers
 
@@ -60,19 +62,20 @@ def measure(
         bundles = {COLLAGE: folder / "collage"}
         options += ["--backends", ",".join(BACKENDS)]
         cold, report = command("optimize", *options, "-o", bundles[COLLAGE])
-        nodes = read_plan(bundles[COLLAGE] / "plan.json").survey.nodes
+        plan = read_plan(bundles[COLLAGE] / "plan.json")
         host = next(entry for entry in report["engines"] if entry["name"] == "ort")
         row = {
             "weights": entry.weights,
             "cold": cold,
             "predicted": report["estimated_cost"],
             "confirmed": report["bundle"]["seconds"],
-            "host_predicted": sum(node.host_cost for node in nodes),
+            "host_predicted": sum(node.host_cost for node in plan.survey.nodes),
             "host_confirmed": host["seconds"],
             "shares": report["shares"],
+            "kinds": _kinds_of_work(plan),
             "search": report["search"],
             "notes": report["notes"],
-            "size": _size(bundles[COLLAGE]) / entry.model.stat().st_size,
+            "size": size_of(bundles[COLLAGE]) / entry.model.stat().st_size,
             "footprint": footprint(bundles[COLLAGE], tune, threads),
             "host_footprint": footprint(entry.model, tune, threads),
         }
@@ -88,7 +91,16 @@ def measure(
         return row | _compare(entry, bundles, samples, threads, callers, folder)
 
 
-def _size(bundle: Path) -> int:
+def _kinds_of_work(plan: Plan) -> dict[str, float]:
+    """Shares of the time: by family for kernels, and by op for the host."""
+    ops, shares = {node.name: node.op for node in plan.survey.nodes}, defaultdict(float)
+    for region, share in zip(plan.regions, region_shares(plan), strict=True):
+        is_host = region.backend == "ort"
+        shares[ops[region.nodes[0]] if is_host else region.label or region.backend] += share
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
+
+
+def size_of(bundle: Path) -> int:
     return sum(path.stat().st_size for path in bundle.iterdir())
 
 

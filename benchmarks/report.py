@@ -142,10 +142,13 @@ def _cold_table(paths: Sequence[Path]) -> str:
 
 
 def _share_table(rows: Rows) -> str:
-    def line(name: str, shares: Mapping[str, float]) -> list[str]:
-        return [name, *(f"{shares[b]:.0%}" if b in shares else "" for b in BACKENDS)]
+    def line(name: str, row: Mapping[str, Any]) -> list[str]:
+        cells = (f"{row['shares'][b]:.0%}" if b in row["shares"] else "" for b in BACKENDS)
+        kinds = (f"{kind} {share:.0%}" for kind, share in row["kinds"].items() if share >= 0.03)
+        return [name, *cells, ", ".join(kinds)]
 
-    shares = table(["", *BACKENDS], (line(name, row["shares"]) for name, row in rows.items()))
+    headings = ["", *BACKENDS, "Where the time goes"]
+    shares = table(headings, (line(name, row) for name, row in rows.items()))
     idle = [f"`{b}`" for b in BACKENDS if all(b not in row["shares"] for row in rows.values())]
     return f"{shares}\n\nWins nowhere: {', '.join(idle)}." if idle else shares
 
