@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collage.kernels.codegen.gemm import table
-from collage.kernels.codegen.gemm.units import PairedUnit
+from collage.kernels.codegen.gemm.units import WidePairedUnit
 from collage.kernels.codegen.vector import fma
 from collage.kernels.family import Unsupported
+from tests.kernels import test_conv
 from tests.kernels.harness import (
     assert_agrees,
     backend_for,
@@ -26,6 +27,20 @@ from tests.nets import Net, noise
 pytestmark = pytest.mark.skipif("avx2" not in runnable_isas(), reason="it needs AVX2")
 
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["packed", "strassen"])
+
+
+@pytest.fixture
+def wide(monkeypatch):
+    if "avx512vnni" in runnable_isas():
+        return "avx512vnni"
+    isa = emulated("avx512vnni", monkeypatch)
+    table.TABLE.append(replace(table.PAIRED, isas=(isa,), unit=WidePairedUnit(fma), speed=1.4))
+    return isa
+
+
+@pytest.fixture(params=["narrow", "wide"])
+def isa(request):
+    return request.getfixturevalue("wide") if request.param == "wide" else "avx2"
 
 
 def product_of(weights, rows=96):
@@ -49,15 +64,41 @@ def test_any_size_and_number_of_rows(depth, columns, algorithm):
 
 
 @ALGORITHMS
-@pytest.mark.parametrize("tile", [(12, 2), (5, 4)])
-def test_at_sixteen_lanes(algorithm, tile, monkeypatch):
-    isa = "avx512vnni"
-    if isa not in runnable_isas():
-        isa = emulated(isa, monkeypatch)
-        table.TABLE.append(replace(table.PAIRED, isas=(isa,), unit=PairedUnit(fma)))
-    model, feeds = product_of(noise(200, 150))
-    with paired(model, feeds, algorithm, isa, tile) as run:
-        assert_agrees(run, [(feeds, reference(model, feeds))], TOLERANCE)
+@pytest.mark.parametrize(
+    ("tile", "columns"), [((12, 2), 150), ((5, 4), 150), ((7, 3), 150), ((7, 3), 128), ((7, 3), 9)]
+)
+def test_at_sixteen_lanes(algorithm, tile, columns, wide):
+    model, feeds = product_of(noise(200, columns))
+    cases = [feeds, {"x": noise(1, 200)}, {"x": noise(7, 200)}]
+    with paired(model, feeds, algorithm, wide, tile) as run:
+        assert_agrees(run, [(own, reference(model, own)) for own in cases], TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "knobs"),
+    [
+        ((1, 144, 53), (7,), 1, {"tile": "5/7", "units": 8}),
+        ((2, 24, 9, 11), (3, 3), 1, {"tile": "4/3,2/3", "rows": 7, "vectors": 3}),
+        ((1, 32, 9, 11), (3, 3), 2, {"tile": "1/1,3/2"}),
+    ],
+)
+def test_convolutions(shape, taps, stride, knobs, wide):
+    rank, later = len(taps), (*shape[:-1], 3)
+    attributes = {"strides": [stride] * rank, "dilations": [1] * rank, "group": 1}
+    knobs = {"micro_kernel": "paired", "late": 0, "rows": 5, "vectors": 4, "isa": wide} | knobs
+    weights, attributes["pads"] = noise(80, shape[1], *taps), [taps[0] // 2] * 2 * rank
+    test_conv.check("Conv", shape, weights, attributes, later=later, **knobs)
+
+
+def test_it_is_offered_for_convolutions_of_many_channels(wide, tmp_path):
+    def names(channels):
+        net = Net()
+        y = net.Conv(net.input("x", noise(1, channels, 2000)), noise(channels, channels, 7))
+        candidates = offered(net.model(y), net.feeds, "conv", tmp_path, backend_for(wide))
+        return [dict(candidate.variant)["micro_kernel"] for candidate in candidates]
+
+    assert "paired" in names(128)[1:]
+    assert "paired" not in names(32)
 
 
 @ALGORITHMS
@@ -72,7 +113,7 @@ def test_pointwise_convolution(algorithm):
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
 
 
-def test_each_result_keeps_its_digits_whatever_the_scales():
+def test_each_result_keeps_its_digits_whatever_the_scales(isa):
     rows, depths, columns = (
         (10 ** np.random.default_rng(n).uniform(-most, most, n)).astype(np.float32)
         for n, most in ((50, 11), (300, 6), (70, 6))
@@ -83,27 +124,27 @@ def test_each_result_keeps_its_digits_whatever_the_scales():
     x[:, 7], weights[7] = 1e9, 0  # a dead channel
     depths[: len(depths) * 2 // 3] = 1e7  # Most weights must be of one size to count as dense.
     model, feeds = product_of(weights * depths[:, None] * columns)
-    with paired(model, feeds) as run:
+    with paired(model, feeds, isa=isa) as run:
         found = run({"x": x / depths * rows[:, None]})
     scales = rows.astype(np.float64)[:, None] * columns
     expected = x.astype(np.float64) @ weights
     assert (np.abs(found - expected * scales) <= TOLERANCE * np.abs(expected).max() * scales).all()
 
 
-def test_positive_rows_do_not_pile_up_an_error():
+def test_positive_rows_do_not_pile_up_an_error(isa):
     weights = noise(4096, 32)
     model, _ = product_of(weights - weights.mean(axis=0))
     feeds = {"x": noise(16, 4096) + 4}
-    with kernel(model, feeds, "product", isa="avx2") as plain, paired(model, feeds) as run:
+    with kernel(model, feeds, "product", isa=isa) as plain, paired(model, feeds, isa=isa) as run:
         errors = [np.std(each(feeds) - reference(model, feeds)) for each in (plain, run)]
     assert errors[1] < 2 * errors[0]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
-def test_what_has_no_norm_is_declined(value):
+def test_what_has_no_norm_is_declined(value, isa):
     model, feeds = product_of(noise(64, 32))
     feeds["x"][4, 2] = value
-    with paired(model, feeds) as run, pytest.raises(Exception, match="declined"):
+    with paired(model, feeds, isa=isa) as run, pytest.raises(Exception, match="declined"):
         run(feeds)
 
 

@@ -43,6 +43,7 @@ from collage.kernels.codegen.vector import (
     reduced,
     select,
     splat,
+    square_at,
     summed,
     total,
 )
@@ -326,4 +327,5 @@ class _OnMatrixUnit(_Emitter):
         """A loop over vectors of rows: their place in `totals`, and each one's lanes combined."""
         b = self.b
         with b.loop(divide_up(block.rows, b.lanes)) as i:
-            yield self.totals + i * b.lanes, across_each(b, self.in_lanes + i * b.lanes**2, combine)
+            rows = square_at(b, self.in_lanes + i * b.lanes**2)
+            yield self.totals + i * b.lanes, across_each(b, rows, combine)

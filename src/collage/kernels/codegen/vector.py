@@ -146,10 +146,16 @@ def peak(b: Builder, x: Expr) -> Expr:
     return across(b, x, tirx.Max)
 
 
-def across_each(b: Builder, vectors: Pointer, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """Of `lanes` vectors in memory: each one's lanes combined, in a lane of its own."""
-    values = [(vectors + i * b.lanes).load() for i in range(b.lanes)]
-    while len(values) > 1:
+def square_at(b: Builder, start: Pointer) -> list[Expr]:
+    """As many vectors as each has lanes."""
+    return [(start + i * b.lanes).load() for i in range(b.lanes)]
+
+
+def across_each(b: Builder, vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Of up to `lanes` vectors: each one's lanes combined, in a lane of its own. Others repeat."""
+    values = list(vectors)
+    for _ in range(b.lanes.bit_length() - 1):
+        values += values[-1:] * (len(values) % 2)
         halves = (
             [shuffle(b, pair, range(i, 2 * b.lanes, 2)) for i in (0, 1)]
             for pair in zip(values[::2], values[1::2], strict=True)

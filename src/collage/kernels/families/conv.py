@@ -13,11 +13,13 @@ from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.codegen.conv.filters import filter_gather
+from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.lines import Lines, can_round_lines, pixel_depth
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.patches import Patches
 from collage.kernels.codegen.conv.tiles import Tiles
-from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.core import Gemm, Weights
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.product.packed import Output
@@ -50,6 +52,7 @@ from collage.plan.target import Target
 
 _OPS = ("Conv", "ConvTranspose")
 _INPUT_ALONE = 2  # of the knob `blocked`
+_PAIRED_PIECE = 128  # depths. Each piece's sums must be scaled, so it is deeper than usual.
 _WINOGRAD_DEPTH = 64  # channels times taps, from which its savings likely pay for its transforms
 
 
@@ -140,11 +143,18 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     period = pixel_depth(layout, micro) if by_lines else 0
     weights = weight_operands(matrix, micro, gather, layout.depth, isa.lanes, found, period)
     return Call(
-        Gemm(source, layout.weights, micro, layout.tile, sink),
+        Gemm(source, _weights(layout, micro), micro, layout.tile, sink),
         {**(images or {"input": data}), **weights, **operands},
         {"output": output},
         blocked.union(images),
     )
+
+
+def _weights(layout: Layout, micro: MicroKernel) -> Weights:
+    if not micro.is_paired:
+        return layout.weights
+    need(layout.groups == 1 and layout.depth % layout.lanes == 0, "its depth cannot be paired")
+    return replace(layout.weights, schedule=replace(layout.weights.schedule, piece=_PAIRED_PIECE))
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:

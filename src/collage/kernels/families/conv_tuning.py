@@ -28,7 +28,7 @@ from collage.kernels.codegen.conv.lines import (
 )
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
-from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.window import Window
 from collage.kernels.families.tuning import core_knobs, rungs_for, tile_of, with_other_micro_kernels
@@ -45,6 +45,7 @@ _FINE_RUNG, _RUNG_POSITIONS = 2e3, (((8, 36), (4, 16)), ((4, 16), (1, 1)))
 _MOST_POSITIONS = (11, 64, 216)  # by the number of transformed axes
 _ANY_TILE = {"late": 0, "rows": 1, "vectors": 1, "units": 1}  # where only the axes count
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
+_FILTERS_TO_PAIR = 96
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
 _FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
 
@@ -97,7 +98,11 @@ def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
     ]
     chosen = [*list(tilings.values())[:4], *others]
     chosen = [knobs for position, knobs in enumerate(chosen) if knobs not in chosen[:position]]
-    size = _size(problem, isa)
+    size, paired = _size(problem, isa), micro_kernels(isa).get(PAIRED.name)
+    # On narrower vectors, pairing saves less than preparing these shallow rows costs.
+    if paired and isa.lanes == 16 and problem.groups == 1 and problem.filters >= _FILTERS_TO_PAIR:
+        cycles, knobs = ranked_for(paired)[0]
+        chosen[1:1] = [knobs] * (cycles < best_cycles)
     return with_other_micro_kernels(chosen, lambda micro: ranked_for(micro)[0][1], size, isa)
 
 
@@ -157,6 +162,8 @@ def _choices(
     taps = prod(window.taps for window in problem.windows)
     raw = problem.channels * problem.filters * problem.groups * taps
     tiles = micro_kernel.unit.tiles(isa)
+    if micro_kernel.is_paired:  # Tall tiles wait for their rows.
+        tiles = [tile for tile in tiles if tile.vectors > 2]
     if problem.filters * problem.merged_groups(isa.lanes) <= isa.lanes:
         tiles = [Tile(round_up(10, micro_kernel.unit.row_step), 1), *tiles]
     axes = zip(problem.windows, problem.output[2:], strict=True)

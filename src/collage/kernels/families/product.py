@@ -113,16 +113,17 @@ def _packed_gemm(
     matrix, tile, (depth, columns) = matrix_of(node), tile_of(knobs), sides_of(node, isa)
     parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_can_mix_columns) else 1
     micro_kernel = micro_kernel_for(knobs["micro_kernel"], isa, matrix if parts == 1 else None)
-    need(
-        not micro_kernel.is_paired or matrix.passes(is_dense), "its weights are too sparse to pair"
-    )
     block, width = round_up(knobs["block"], parts * tile.rows), tile.vectors * isa.lanes
     source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue)
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
-    schedule = schedule_for(tile, isa.lanes)
+    schedule = schedule_for(tile, isa.lanes, is_paired=micro_kernel.is_paired)
     if parts == 1:
-        kernel = Gemm(source, Weights(depth, panels, schedule), micro_kernel, tile, sink)
-        gather = partial(matrix.panels, depth, [width] * panels)
+        spare = panels * tile.vectors - ceil_div(columns, isa.lanes)
+        # Three vectors seldom divide the columns.
+        narrow = min(spare, panels - 1) if micro_kernel.is_paired and tile.vectors == 3 else 0
+        weights = Weights(depth, panels, schedule, narrow=narrow)
+        kernel = Gemm(source, weights, micro_kernel, tile, sink)
+        gather = partial(matrix.panels, depth, weights.widths(tile, isa.lanes))
         channels = channels_for(region.graph, node, knobs)
         return kernel, weight_operands(matrix, micro_kernel, gather, depth, isa.lanes, channels)
 

@@ -23,6 +23,7 @@ from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 
 _BLOCK_FLOATS = 40_000  # of packed rows, which should stay in the second-level cache
+_CACHED_WEIGHTS = 1_500_000  # More come from memory, so the threads should not both read them all.
 
 
 def variants_by_algorithm(node: Node, isa: Isa) -> list[list[Knobs]]:
@@ -79,6 +80,9 @@ def _packed(
     # A broadcast to 16 lanes is dear, so there the wider tile has the first place.
     tiles = micro_kernel.unit.tiles(isa)[:: -1 if isa.lanes == 16 else 1]
     tile = sorted(tiles, key=padded_size)[choice]
+    if micro_kernel.is_paired and parts == 1 and size.columns > 64:
+        # Narrow panels pad no column, and this tile loads the least for its work.
+        tile = next((each for each in tiles if each.vectors == 3), tile)
     # Each block reads all the weights, so large ones need more rows to be worth the wait.
     fewest = 96 if size.depth * size.columns > 100_000 else 48
     block = round(blocks * min(max(_BLOCK_FLOATS // size.depth, fewest), 256))
@@ -88,18 +92,31 @@ def _packed(
     }
 
 
+def _is_worth_halving(size: Size) -> bool:
+    return min(size.depth, size.columns) >= 192 and size.rows >= 96
+
+
+def _paired_variants(size: Size, isa: Isa) -> list[Knobs]:
+    row, is_wide = micro_kernels(isa).get(PAIRED.name), isa.lanes == 16
+    if not row or size.rows < 24 or min(size.depth, size.columns) < (64 if is_wide else 128):
+        return []
+    variant = partial(_packed, size, isa, micro_kernel=row)
+    halved = [variant("strassen", 1)] * _is_worth_halving(size)
+    if not is_wide:
+        return [*halved, variant("packed", 2 / 3)]
+    blocks = (2.1, 1.35) if size.depth * size.columns > _CACHED_WEIGHTS else (1.35, 0.7)
+    return [*(variant("packed", each) for each in blocks), *halved]
+
+
 def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     size = _size(node, *sides_of(node, isa))
     variant = partial(_packed, size, isa)
     variants = [variant("packed", *each) for each in ((1, 0), (2, 0), (1, 1))]
-    paired = [variant("packed", 2 / 3, 0, PAIRED)]
-    if min(size.depth, size.columns) >= 192 and size.rows >= 96:
+    if _is_worth_halving(size):
         halved = [variant("strassen", *each) for each in ((2, 0), (1, 0), (2, 1))]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
-        paired.insert(0, variant("strassen", 1, 0, PAIRED))
     # Pairing loses on a CPU without spare adders, so it is never the untuned choice.
-    is_large = min(size.depth, size.columns) >= 128 and size.rows >= 24
-    if is_large and PAIRED.name in micro_kernels(isa) and matrix_of(node).passes(is_dense):
+    if (paired := _paired_variants(size, isa)) and matrix_of(node).passes(is_dense):
         variants[1:1] = paired
 
     def other(micro_kernel: MicroKernel) -> Knobs:

@@ -84,8 +84,8 @@ def direct_gemm(
     vectors = ceil_div(columns // lanes, panels)
     narrow = panels * vectors - columns // lanes
     weights, tile = Weights(depth, panels, narrow=narrow), Tile(knobs["rows"], vectors)
-    widths = [vectors * lanes] * (panels - narrow) + [(vectors - 1) * lanes] * narrow
-    return Gemm(source, weights, FLOAT32, tile, DirectOutput(columns, epilogue)), widths
+    kernel = Gemm(source, weights, FLOAT32, tile, DirectOutput(columns, epilogue))
+    return kernel, weights.widths(tile, lanes)
 
 
 def upgraded(knobs: Knobs, algorithm: str, micro_kernel: str = FLOAT32.name) -> Knobs:

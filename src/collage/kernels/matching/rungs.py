@@ -14,8 +14,9 @@ from collage.kernels.codegen.gemm.codes import Codes, Conditioning, codes_of
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import Gather, Packer, along
 from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
+from collage.kernels.codegen.gemm.units import PairedUnit
 from collage.kernels.family import Constant, Knobs, Operand, Operands, Packed, Unsupported, need
-from collage.kernels.matching.weights import Matrix
+from collage.kernels.matching.weights import Matrix, is_dense
 from collage.plan.accuracy import Channels
 
 # Of the mean spread. A channel that was silent in the samples may not stay so.
@@ -48,8 +49,9 @@ def weight_operands(
 ) -> Operands:
     """The kernel conditions a `period` of the depth at a time, or else all of it."""
     as_they_are = matrix.packed(micro, gather)
-    if micro.is_paired:
-        return _balanced(matrix, as_they_are, cache(gather))
+    if isinstance(micro.unit, PairedUnit):
+        need(matrix.passes(is_dense), "its weights are too sparse to pair")
+        return _balanced(matrix, micro.unit, as_they_are, cache(gather))
     if not micro.scaling:
         return {"weights": as_they_are}
     need(depth <= MOST_DEPTH, "it is too deep for sums of codes")
@@ -82,11 +84,13 @@ def weight_operands(
     return operands
 
 
-def _balanced(matrix: Matrix, plain: Packed, layout: Callable[[], Gather]) -> Operands:
-    balance = cache(lambda: balance_of(matrix.value.array(), layout()))
+def _balanced(
+    matrix: Matrix, unit: PairedUnit, plain: Packed, layout: Callable[[], Gather]
+) -> Operands:
+    balance = cache(lambda: balance_of(matrix.value.array(), layout(), unit))
     return {
         "weights": replace(plain, arrays=lambda: {**plain.arrays(), **balance().factors()}),
-        "scales": Constant(lambda: balance().scales(layout().width or 0)),
+        "scales": Constant(lambda: balance().scales(layout().widths)),
         "balance": Constant(lambda: balance().depth_steps),
     }
 

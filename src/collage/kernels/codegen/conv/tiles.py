@@ -37,6 +37,7 @@ class _BoundTiles(BoundInput):
             lambda plane: self.inputs + plane * self.plane_stride,
             self.b.let(share.count * layout.last.interleaved),
             *(layout.tiles, layout.depth, self.stride, layout.positions),
+            is_packed=True,
         )
 
     def _transform_inputs(self, run: Run) -> None:

@@ -5,6 +5,7 @@ each depth and each column is scaled by a power of two, which is exact, until al
 `balanced_rows.py` does the same to the rows in each call.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from collage.kernels.codegen.gemm.codes import parity_signs
 from collage.kernels.codegen.gemm.packer import Gather
-from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import PairedUnit
 from collage.kernels.sizes import round_up
 
@@ -35,13 +35,16 @@ class Balance:
         steps = {"depth_factors": self.depth_steps, "column_factors": self.column_steps}
         return {name: _inverses(own) for name, own in steps.items()}
 
-    def scales(self, width: int) -> Floats:
+    def scales(self, widths: int | Sequence[int]) -> Floats:
+        """As [panel][plane][fact][column]."""
         facts = [self.column_steps, -self.own_products, np.zeros_like(self.column_steps)]
-        return np.reshape(facts, (COLUMN_FACTS, len(facts[0]), -1, width)).transpose(2, 1, 0, 3)
+        cuts = facts[0].shape[1] // widths if isinstance(widths, int) else np.cumsum(widths[:-1])
+        return np.concatenate(np.split(np.stack(facts, axis=1), cuts, axis=2), axis=None)
 
 
-def balance_of(plain: Floats, gather: Gather) -> Balance:
-    planes, depth, run = len(gather.mix), len(gather.depths), PairedUnit.depth_step
+def balance_of(plain: Floats, gather: Gather, unit: PairedUnit) -> Balance:
+    planes, depth = len(gather.mix), len(gather.depths)
+    firsts = np.add.outer(range(0, depth, unit.depth_step), unit.pairs)
     count = round_up(1 + _AT_ONCE // (planes * depth), 16)
     parts, peaks = [], np.zeros((planes, depth), np.float32)
     for first in range(0, len(gather.columns), count):
@@ -52,11 +55,11 @@ def balance_of(plain: Floats, gather: Gather) -> Balance:
         parts.append((floats, steps))
     depth_steps, columns = _powers(peaks), []
     # A positive row's own products would pile up. Thue-Morse signs cancel them in every lane.
-    depth_steps[:, ::run] *= parity_signs(depth // run)
+    depth_steps[:, firsts] *= np.outer(*map(parity_signs, firsts.shape))
     for floats, steps in parts:
         floats *= _inverses(depth_steps)[:, :, None]
         sizes = _powers(np.sqrt(np.einsum("pdc,pdc->pc", floats, floats) * np.float32(2 / depth)))
-        products = np.einsum("pdc,pdc->pc", floats[:, ::run], floats[:, 1::run], dtype="f8")
+        products = np.einsum("pdic,pdic->pc", floats[:, firsts], floats[:, firsts + 1], dtype="f8")
         columns.append((steps * sizes, products * _inverses(sizes) ** 2))
     return Balance(depth_steps, *np.concatenate(columns, axis=-1).astype(np.float32))
 

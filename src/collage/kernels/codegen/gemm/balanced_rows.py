@@ -1,29 +1,38 @@
 """Prepares the rows for `PairedUnit` in each call, as `balance.py` has done for the weights.
 
 The tensor `balance` holds the step of each plane's depths, which the weights were divided by.
-The rows are packed as [plane][tile][vector of depths][row][lane], so that a tile reads one stream.
-Their depth is a whole number of vectors.
+Rows that a source has packed are balanced where they lie. Others are copied as
+[plane][tile][vector of depths][row][lane], so that a tile reads one stream. Their depth is a whole
+number of vectors. What belongs to a tile's rows is worked out in one vector, a lane for each.
 """
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, least
+from collage.kernels.codegen.builder import (
+    Builder,
+    Expr,
+    Pointer,
+    Variable,
+    divide_up,
+    least,
+    negated,
+)
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.rounding import Read, row_reader
 from collage.kernels.codegen.gemm.units import PairedUnit, Tile
+from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
+    across_each,
     bits_of,
-    first_lane,
     fma,
     from_bits,
     integers,
     larger,
-    peak,
+    select,
     shuffle,
     splat,
-    total,
     unary,
 )
 from collage.kernels.sizes import round_up
@@ -32,26 +41,30 @@ _LEAST_NORMAL = 2.0**-126
 _SQUARES = 1e-25, 1e36  # Below this range they may have underflowed. Above it a call is declined.
 
 
-def balanced_rows(b: Builder, tile: Tile, rows: Rows, is_new: Expr) -> Rows:
+def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: Expr) -> Rows:
     """They are kept for the next task, which balances them again only if `is_new` holds."""
     most, packed = round_up(rows.most, tile.rows), _room_for(b, tile, rows)
-    steps, offsets = (b.allocate("float32", rows.planes * most) for _ in range(2))
+    steps, offsets = (b.allocate("float32", rows.planes * most + b.lanes) for _ in range(2))
     with (
         nullcontext() if is_new is None else b.when(is_new),
         b.loop(rows.planes) as plane,
         b.loop(divide_up(rows.count, tile.rows)) as group,
     ):
         own = [b.let(group * tile.rows + i) for i in range(tile.rows)]
-        if packed is not rows:  # Spare rows repeat the last one.
+        if rows.edge != "padded":  # Spare rows repeat the last one.
             own = [b.let(least(row, rows.count - 1)) for row in own]
         reads = [row_reader(b, tile, rows, plane, row) for row in own]
-        target = packed.plane(plane).at(group * packed.tile_stride)
+        if packed.edge == "padded":
+            start = packed.plane(plane).at(group * packed.tile_stride)
+            targets = [start + i * packed.stride for i in range(tile.rows)]
+        else:
+            targets = [packed.plane(plane).at(row * packed.stride) for row in own]
+        tiled = _TileOfRows(b, targets, rows.depth, packed.run_stride // b.lanes)
         depth_steps = b.tensor("balance").at((rows.first_weights + plane) * rows.depth)
-        sizes = _copy(b, reads, rows.depth, depth_steps, target)
-        products = _scale(b, target, rows.depth, sizes)
-        for i, (size, product) in enumerate(zip(sizes, products, strict=True)):
-            place = plane * most + group * tile.rows + i
-            steps[place], offsets[place] = first_lane(b, size), first_lane(b, product) * -1.0
+        sizes = tiled.steps(tiled.fill(reads, depth_steps))
+        (steps + plane * most + group * tile.rows).store(sizes)
+        products = tiled.scale(unit, sizes)
+        (offsets + plane * most + group * tile.rows).store(products * splat(b, -1.0))
     return replace(
         packed,
         steps=lambda plane: steps + plane * most,
@@ -60,9 +73,8 @@ def balanced_rows(b: Builder, tile: Tile, rows: Rows, is_new: Expr) -> Rows:
 
 
 def _room_for(b: Builder, tile: Tile, rows: Rows) -> Rows:
-    """Rows that a source has packed so are balanced where they lie."""
-    if rows.edge == "padded":
-        return rows
+    if rows.is_packed:
+        return rows if rows.run else replace(rows, run=b.lanes, run_stride=b.lanes)
     words = round_up(rows.most, tile.rows) * rows.depth
     floats = b.allocate("float32", rows.planes * words)
     return replace(
@@ -78,39 +90,58 @@ def _room_for(b: Builder, tile: Tile, rows: Rows) -> Rows:
     )
 
 
-def _copy(
-    b: Builder, reads: Sequence[Read], depth: int, depth_steps: Pointer, tile: Pointer
-) -> list[Expr]:
-    """Moves the depths' steps into a tile's rows. Gives the rows' own steps, and 0 for zeros."""
-    squares = [b.variable(splat(b, 0.0)) for _ in reads]
-    for place, _ in b.vectors(depth):
-        factors = (depth_steps + place).load()
-        for row, (read, own) in enumerate(zip(reads, squares, strict=True)):
-            x = b.let(read(place, None) * factors)
-            (tile + place * len(reads) + row * b.lanes).store(x)
-            own.set(fma(b, x, x, own.get()))
-    steps = []
-    for row, own in enumerate(squares):
-        whole = total(b, own.get())
-        b.require(first_lane(b, whole) < _SQUARES[1])
-        size = b.variable(unary(b, "sqrt", whole * splat(b, 2 / depth)))
-        with b.when(first_lane(b, whole) < _SQUARES[0]):
-            for place, _ in b.vectors(depth):
-                x = (tile + place * len(reads) + row * b.lanes).load()
-                size.set(larger(b, size.get(), unary(b, "fabs", x)))
-            size.set(peak(b, size.get()))
-        steps.append(from_bits(b, bits_of(b, size.get()) & integers(b, -1 << 23)))
-    return steps
+@dataclass(frozen=True)
+class _TileOfRows:
+    """Two of them may be the same, so all are read before any is written."""
 
+    b: Builder
+    starts: Sequence[Pointer]
+    depth: int
+    spacing: int  # of a row's vectors, in vectors
 
-def _scale(b: Builder, tile: Pointer, depth: int, steps: Sequence[Expr]) -> list[Expr]:
-    """Divides a tile's rows by their steps. Gives the sum of each row's own products."""
-    factors = [b.let(splat(b, 1.0) / larger(b, _LEAST_NORMAL, step)) for step in steps]
-    sums, lanes = [b.variable(splat(b, 0.0)) for _ in steps], range(b.lanes)
-    for place, _ in b.vectors(depth):
-        for row, (factor, own) in enumerate(zip(factors, sums, strict=True)):
-            vector = tile + place * len(steps) + row * b.lanes
-            vector.store(x := b.let(vector.load() * factor))
-            own.set(fma(b, x, shuffle(b, [x], [lane ^ 1 for lane in lanes]), own.get()))
-    firsts = [b.lanes if lane % PairedUnit.depth_step else lane for lane in lanes]
-    return [total(b, shuffle(b, [own.get(), splat(b, 0.0)], firsts)) for own in sums]
+    def fill(self, reads: Sequence[Read], depth_steps: Pointer) -> Expr:
+        """Moves the depths' steps into the rows. Gives the sums of their squares."""
+        b, squares = self.b, self._zeros()
+        for depth, _ in b.vectors(self.depth):
+            factors = (depth_steps + depth).load()
+            values = [b.let(read(depth, None) * factors) for read in reads]
+            for place, x, own in zip(self._at(depth), values, squares, strict=True):
+                place.store(x)
+                own.set(fma(b, x, x, own.get()))
+        return across_each(b, [own.get() for own in squares], tirx.Add)
+
+    def steps(self, squares: Expr) -> Expr:
+        """Powers of two, and 0 for a row of zeros."""
+        b = self.b
+        b.require(negated(b.any_lane(negated(squares < splat(b, _SQUARES[1])))))
+        sizes = b.variable(unary(b, "sqrt", squares * splat(b, 2 / self.depth)))
+        with b.when(b.any_lane(is_tiny := b.let(squares < splat(b, _SQUARES[0])))):
+            peaks = self._zeros()
+            for depth, _ in b.vectors(self.depth):
+                for place, own in zip(self._at(depth), peaks, strict=True):
+                    own.set(larger(b, own.get(), unary(b, "fabs", place.load())))
+            largest = across_each(b, [own.get() for own in peaks], tirx.Max)
+            sizes.set(select(b, is_tiny, largest, sizes.get()))
+        return from_bits(b, bits_of(b, sizes.get()) & integers(b, -1 << 23))
+
+    def scale(self, unit: PairedUnit, steps: Expr) -> Expr:
+        """Divides the rows by their steps. Gives the sums of their own products."""
+        b, lanes, sums = self.b, range(self.b.lanes), self._zeros()
+        inverses = b.let(splat(b, 1.0) / larger(b, _LEAST_NORMAL, steps))
+        factors = [shuffle(b, [inverses], [row] * b.lanes) for row in range(len(sums))]
+        for depth, _ in b.vectors(self.depth):
+            places = self._at(depth)
+            values = [b.let(own.load() * f) for own, f in zip(places, factors, strict=True)]
+            for place, x, own in zip(places, values, sums, strict=True):
+                place.store(x)
+                following = shuffle(b, [x], [(lane + 1) % b.lanes for lane in lanes])
+                own.set(fma(b, x, following, own.get()))
+        firsts = [lane if lane % unit.depth_step in unit.pairs else b.lanes for lane in lanes]
+        products = [shuffle(b, [own.get(), splat(b, 0.0)], firsts) for own in sums]
+        return across_each(b, products, tirx.Add)
+
+    def _at(self, depth: Expr) -> list[Pointer]:
+        return [start + depth * self.spacing for start in self.starts]
+
+    def _zeros(self) -> list[Variable]:
+        return [self.b.variable(splat(self.b, 0.0)) for _ in self.starts]

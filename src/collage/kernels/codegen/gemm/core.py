@@ -93,6 +93,10 @@ class Weights:
     narrow: int = 0  # So many of the last panels have one vector fewer. A chunk is then one panel.
     transform: Transform | None = None
 
+    def widths(self, tile: Tile, lanes: int) -> list[int]:
+        """Of the panels, in columns."""
+        return [(tile.vectors - (i < self.narrow)) * lanes for i in reversed(range(self.panels))]
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -154,11 +158,11 @@ class Gemm:
         if weights.panels % weights.chunk:
             count = b.let(least(count, weights.panels - chunk * count))
         schedule = _FOR_MATRIX_UNIT if micro.is_matrix else weights.schedule
-        layout = depth, schedule, weights.planes, weights.transform
+        facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)
+        scales = b.tensor("scales").at(facts) if micro.scaling or micro.is_paired else None
+        layout = depth, schedule, weights.planes, weights.transform, scales
         if not weights.narrow:
-            facts = vector * (weights.planes * COLUMN_FACTS * b.lanes)
-            scales = b.tensor("scales").at(facts) if micro.scaling or micro.is_paired else None
-            yield Panels(start, count, vectors, *layout, scales)
+            yield Panels(start, count, vectors, *layout)
             return
         with b.when(index(chunk) < weights.panels - weights.narrow):
             yield Panels(start, count, vectors, *layout)

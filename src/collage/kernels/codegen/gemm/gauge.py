@@ -15,6 +15,7 @@ from collage.kernels.codegen.vector import (
     larger,
     shuffle,
     splat,
+    square_at,
     sum_of_squares,
     unary,
 )
@@ -53,9 +54,8 @@ class Gauge:
 
     def steps_of_rows(self) -> Expr:
         """Once a row has ended in every lane."""
-        return self._steps(
-            {n: across_each(self.b, x, self.combine[n]) for n, x in self.kept.items()}
-        )
+        kept = {name: square_at(self.b, start) for name, start in self.kept.items()}
+        return self._steps({n: across_each(self.b, x, self.combine[n]) for n, x in kept.items()})
 
     def steps_of_lanes(self) -> Expr:
         return self._steps({name: size.get() for name, size in self.sizes.items()})

@@ -31,7 +31,7 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_rows
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
-from collage.kernels.codegen.gemm.units import Scales, Tile, TileProduct
+from collage.kernels.codegen.gemm.units import PairedUnit, Scales, Tile, TileProduct
 from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
@@ -78,8 +78,8 @@ class MacroKernel:
             self._nest(tile, rows, panels, sums)
 
     def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
-        if self.micro_kernel.is_paired:
-            return balanced_rows(self.b, self.tile, rows, is_new)
+        if isinstance(self.unit, PairedUnit):
+            return balanced_rows(self.b, self.unit, self.tile, rows, is_new)
         return rounded_rows(self.b, self.micro_kernel, self.tile, rows, is_new)
 
     def pack_panels(

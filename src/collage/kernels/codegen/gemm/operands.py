@@ -33,6 +33,7 @@ class Rows:
     edge: Literal["balanced", "padded", "overlapping"] = "balanced"
     tile_stride: Expr = None  # of padded rows, from one tile's first to the next one's
     may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
+    is_packed: bool = False  # They are the task's own copy.
     is_far: bool = False  # They may not be in the cache yet.
     # For rounding alone: where a row starts, if no one stride leads to them all.
     start: Callable[[Expr], Pointer] | None = None

@@ -14,7 +14,7 @@ from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
-from collage.kernels.codegen.gemm.units import DeepUnit, PairedUnit, VectorUnit
+from collage.kernels.codegen.gemm.units import DeepUnit, PairedUnit, VectorUnit, WidePairedUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -95,8 +95,9 @@ def _fma_in_place(b: Builder, x: Expr, y: Expr, sums: Expr) -> Expr:
     return b.in_place("vfmadd231ps", x, y, sums)
 
 
-# Only matrix products take this row, so it has no rank: `product_tuning.py` places it.
-PAIRED = MicroKernel("paired", PairedUnit(_fma_in_place), isas=(*_AVX2, "avx512vnni"), speed=1.2)
+# Only products and convolutions take these, so they have no rank: their tuning places them.
+PAIRED = MicroKernel("paired", PairedUnit(_fma_in_place), isas=_AVX2, speed=1.2)
+_WIDE_PAIRED = MicroKernel("paired", WidePairedUnit(_fma_in_place), isas=("avx512vnni",), speed=1.4)
 
 # A float is nearly the sum of two bfloat16: its head and its rest. Three products of those leave
 # out only rest * rest, which is 2**-16 of the whole.
@@ -289,7 +290,7 @@ _RUNGS = [
 ]
 
 TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
-TABLE += [PAIRED, *_RUNGS]
+TABLE += [PAIRED, _WIDE_PAIRED, *_RUNGS]
 
 
 def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:

@@ -200,13 +200,26 @@ class PairedUnit(VectorUnit):
     """
 
     depth_step: ClassVar[int] = 4
+    pairs: ClassVar[range] = range(0, 4, 4)  # their first depths, within a step
 
     def tiles(self, isa: Isa) -> list[Tile]:
         """Two lines of weights, a row's two words and their two sums take the other registers."""
-        widths = (2, 4) if isa.registers >= 32 else (2,)
+        widths = (2, 3, 4) if isa.registers >= 32 else (2,)
         return [Tile((isa.registers - 4) // vectors - 2, vectors) for vectors in widths]
 
     def _run(
+        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
+    ) -> None:
+        width, period = work.tile.vectors * b.lanes, self.pairs.step
+        # Unrolled, each load would stride further than the processor's prefetcher follows.
+        with b.loop(len(self.pairs)) as pair:
+            self._pair(b, work, left + pair * period, line + pair * period * width, totals)
+            for step in (pair * period + i for i in range(2, period)):
+                super()._run(b, work, left + step, line + step * width, totals)
+        for step in range(self.pairs.stop, self.depth_step):
+            super()._run(b, work, left + step, line + step * width, totals)
+
+    def _pair(
         self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
     ) -> None:
         count = work.tile.vectors
@@ -216,8 +229,14 @@ class PairedUnit(VectorUnit):
             for vector, (w0, w1) in enumerate(zip(weights[:count], weights[count:], strict=True)):
                 total = totals[row, vector]
                 total.set(self.multiply_add(b, x0 + w1, w0 + x1, total.get()))
-        for step in range(2, self.depth_step):
-            super()._run(b, work, left + step, line + step * count * b.lanes, totals)
+
+
+@dataclass(frozen=True)
+class WidePairedUnit(PairedUnit):
+    """Two depths of every three, which takes about as many additions as multiplications."""
+
+    depth_step: ClassVar[int] = 16
+    pairs: ClassVar[range] = range(0, 15, 3)
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,13 @@ from collage.kernels.sizes import LINE, ceil_div
 _FETCHING_TILES = 12  # are enough to fetch the next piece whole
 
 
-def schedule_for(tile: Tile, lanes: int) -> Schedule:
-    """With 16 lanes, a piece in the first-level cache is too shallow to pay for its sums' moves."""
+def schedule_for(tile: Tile, lanes: int, *, is_paired: bool = False) -> Schedule:
+    """With 16 lanes, a piece in the first-level cache is too shallow to pay for its sums' moves.
+
+    But pairs take the weights faster than the second level gives them.
+    """
+    if is_paired and lanes == 16:
+        return Schedule(6144 // (tile.vectors * lanes), _FETCHING_TILES // 2)
     words, cache_level = (4096, 1) if lanes < 16 else (24_576, 2)
     return Schedule(words // (tile.vectors * lanes), _FETCHING_TILES, cache_level)
 
@@ -149,6 +154,7 @@ class BoundPackedRows:
             edge="padded",
             tile_stride=self.tile_stride,
             may_be_few=not self.source.prologue,
+            is_packed=True,
         )
 
 
@@ -163,12 +169,13 @@ class Output:
     def bind(self, b: Builder, gemm: Gemm, source: BoundPackedRows) -> BoundSink | BoundRowSink:
         if gemm.micro_kernel.is_matrix:
             return RowOutput(b, gemm.tile, source, self.columns, self.epilogue, self.destination)
-        return BoundOutput(self, b, source)
+        return BoundOutput(self, b, gemm, source)
 
 
 class BoundOutput:
-    def __init__(self, sink: Output, b: Builder, source: BoundPackedRows) -> None:
+    def __init__(self, sink: Output, b: Builder, gemm: Gemm, source: BoundPackedRows) -> None:
         self.sink, self.b, self.grid, self.tile = sink, b, source.grid, source.tile
+        self.first_vector = gemm.first_vector
         self.blocked, self.width = sink.epilogue.blocked, source.tile.vectors * b.lanes
         shape = self._place(self.grid, sink.columns)
         self.epilogue = sink.epilogue.bind(b, shape)
@@ -179,12 +186,15 @@ class BoundOutput:
 
     def sums(self, share: Share, rows: Rows, chunk: Expr) -> Sums:
         def prefetch(place: Place) -> None:
-            self.prefetch(share.first + place.row, chunk * self.width, place.tile)
+            self.prefetch(
+                share.first + place.row, self.first_vector(chunk) * self.b.lanes, place.tile
+            )
 
         return Sums(lambda plane: self.results, self.width, prefetch)
 
     def finish(self, share: Share, rows: Rows, chunk: Expr) -> None:
-        self.store(share, self.b.let(chunk * self.width), self.results)
+        first, end = (self.b.let(self.first_vector(chunk + i)) for i in (0, 1))
+        self.store(share, self.b.let(first * self.b.lanes), end - first, self.results)
 
     def check(self) -> None:
         pass
@@ -201,7 +211,9 @@ class BoundOutput:
                 (start + v * b.lanes * pixels, tile.rows * b.lanes) for v in range(tile.vectors)
             ]
         else:
-            runs = [((row + i) * columns + column, self.width) for i in range(tile.rows)]
+            runs = [
+                ((row + i) * columns + column, tile.vectors * b.lanes) for i in range(tile.rows)
+            ]
         residuals = self.epilogue.full_size()
         for place, floats in runs:
             for line in range(0, floats, LINE):
@@ -210,13 +222,13 @@ class BoundOutput:
                 for residual in residuals:
                     (residual + place + line).prefetch()
 
-    def store(self, share: Share, start: Expr, sums: Pointer) -> None:
+    def store(self, share: Share, start: Expr, vectors: Expr, sums: Pointer) -> None:
         """Finish a panel's columns, from `start` on."""
         b, lanes, destination = self.b, self.b.lanes, self.destination
         if self.blocked:
             destination = replace(destination, strides=blocked_strides(b, destination.strides))
         along = len(self.grid) - (not self.blocked)  # the axis that a run of rows follows
-        vectors = least(self.tile.vectors, divide_up(most(0, self.sink.columns - start), lanes))
+        vectors = least(vectors, divide_up(most(0, self.sink.columns - start), lanes))
         # Vectors that share a cache line are stored together, or it might be fetched twice.
         is_paired = not self.blocked and self.sink.columns % LINE == self.width % LINE == 0
         together = LINE // lanes if is_paired else 1

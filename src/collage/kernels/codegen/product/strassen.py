@@ -107,12 +107,12 @@ class StrassenOutput:
     output: Output
 
     def bind(self, b: Builder, gemm: Gemm, source: _BoundRows) -> "_BoundOutput":
-        return _BoundOutput(self.output, b, source)
+        return _BoundOutput(self.output, b, gemm, source)
 
 
 class _BoundOutput(BoundOutput):
-    def __init__(self, sink: Output, b: Builder, source: _BoundRows) -> None:
-        super().__init__(sink, b, source)
+    def __init__(self, sink: Output, b: Builder, gemm: Gemm, source: _BoundRows) -> None:
+        super().__init__(sink, b, gemm, source)
         self._squares = [b.variable(splat(b, 0.0)) for _ in ("products", "results")]
 
     def sums(self, share: Share, rows: Rows, chunk: Expr) -> Sums:
@@ -135,7 +135,7 @@ class _BoundOutput(BoundOutput):
                 squares.set(squares.get() + sum_of_squares(b, values))
         with b.loop(2) as half:
             start = b.let((2 * chunk + half) * self.width)
-            self.store(share, start, self.results.at(half * self.plane_words))
+            self.store(share, start, self.tile.vectors, self.results.at(half * self.plane_words))
 
     def check(self) -> None:
         b = self.b
