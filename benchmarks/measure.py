@@ -93,10 +93,14 @@ def measure(
 
 def _kinds_of_work(plan: Plan) -> dict[str, float]:
     """Shares of the time: by family for kernels, and by op for the host."""
-    ops, shares = {node.name: node.op for node in plan.survey.nodes}, defaultdict(float)
+    nodes, shares = {node.name: node for node in plan.survey.nodes}, defaultdict(float)
     for region, share in zip(plan.regions, region_shares(plan), strict=True):
-        is_host = region.backend == "ort"
-        shares[ops[region.nodes[0]] if is_host else region.label or region.backend] += share
+        if region.backend != "ort":
+            shares[region.label or region.backend] += share
+            continue
+        own = [nodes[name] for name in region.nodes]
+        for node in own:
+            shares[node.op] += share * node.host_cost / (sum(n.host_cost for n in own) or 1)
     return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
 

@@ -79,6 +79,21 @@ def test_every_output_is_exact(channels, filters, taps, stride, size, qdq, bits,
     check(channels, filters, taps, stride, size, qdq=qdq, bits=bits, variant=variant)
 
 
+@settings(max_examples=12)
+@given(
+    st.sampled_from([1, 3, 5, 12, 27]),
+    st.sampled_from([7, 16, 70]),
+    st.sampled_from([1, 2, 3, 7]),
+    st.integers(1, 2),
+    st.integers(1, 25),
+    st.integers(7, 8),
+    st.sampled_from([np.uint8, np.int8]),
+    st.sampled_from(runnable_isas()),
+)
+def test_channels_that_fill_no_vectors(channels, filters, taps, stride, size, bits, dtype, isa):
+    check(channels, filters, taps, stride, size, qdq=True, bits=bits, dtype=dtype, isa=isa)
+
+
 @pytest.mark.parametrize(
     ("taps", "bits", "variant"), [(1, 7, 0), (1, 8, 0), (3, 7, 0), (3, 7, 1), (5, 8, 0)]
 )
@@ -95,7 +110,8 @@ def test_a_deep_layer_at_each_vector_width(isa):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_arms_signed_bytes_emulated(taps, dtype, monkeypatch):
     isa = emulated("neondot", monkeypatch)
-    check(32, 16, taps, 1, 5, qdq=False, isa=isa, dtype=dtype)
+    for channels in (32, 3):
+        check(channels, 16, taps, 1, 5, qdq=False, isa=isa, dtype=dtype)
 
 
 @settings(max_examples=8)

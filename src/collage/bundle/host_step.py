@@ -7,7 +7,13 @@ import onnx
 from onnx import helper
 
 from collage.bundle.kernel_node import Constants, Linked, add_kernel
-from collage.bundle.layouts import BLOCKED, drop_idle_reorders, without_repeated_reorders
+from collage.bundle.layouts import (
+    BLOCKED,
+    CONTRIB,
+    drop_idle_reorders,
+    pool_channels_last,
+    without_repeated_reorders,
+)
 from collage.graph.extract import whole_model
 from collage.graph.fused import fused_again
 from collage.graph.graph import in_order, nested_nodes, subgraphs
@@ -62,7 +68,7 @@ def write_with_kernels(
     model.graph.input.extend(
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors.values()
     )
-    domains = {library.domain, BLOCKED} - {opset.domain for opset in model.opset_import}
+    domains = {library.domain, BLOCKED, CONTRIB} - {opset.domain for opset in model.opset_import}
     model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(domains))
     if optimize:
         model = write_optimized(model, folder, path, library)
@@ -111,4 +117,5 @@ def _finish(graph: onnx.GraphProto, tensors: Mapping[str, onnx.TensorProto], blo
             _finish(body, tensors, block)
     read = {name for node in graph.node for name in node.input}
     graph.initializer.extend(tensor for name, tensor in tensors.items() if name in read)
+    pool_channels_last(graph)
     drop_idle_reorders(graph, block)

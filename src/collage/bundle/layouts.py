@@ -20,7 +20,11 @@ from collage.graph.simplify import drop_unused, post_order
 from collage.kernels.sizes import round_up
 
 BLOCKED = "com.microsoft.nchwc"  # the domain of the host's ops on its blocked layout
+CONTRIB = "com.microsoft"
 OWN_REORDER = "collage/reorder/"  # starts the name of such a node
+
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+_CODES = onnx.TensorProto.UINT8, onnx.TensorProto.INT8
 
 Dims = Sequence[int | str | None]
 
@@ -39,13 +43,17 @@ class ChannelsLast:
     """The host itself cancels transposes between quantised ops."""
 
     def enter(self, graph: onnx.GraphProto, value: Value, name: str) -> str:
-        graph.node.append(helper.make_node("Transpose", [value.name], [name], perm=[0, 2, 3, 1]))
+        graph.node.append(
+            helper.make_node("Transpose", [value.name], [name], perm=_TO_CHANNELS_LAST)
+        )
         return name
 
     def leave(self, graph: onnx.GraphProto, value: Value, name: str) -> str:
         batch, channels, *pixels = _dims(value)
         _declare(graph, name, value, [batch, *pixels, channels])
-        graph.node.append(helper.make_node("Transpose", [name], [value.name], perm=[0, 3, 1, 2]))
+        graph.node.append(
+            helper.make_node("Transpose", [name], [value.name], perm=_TO_CHANNELS_FIRST)
+        )
         return name
 
 
@@ -119,6 +127,25 @@ def without_repeated_reorders(nodes: Iterable[onnx.NodeProto]) -> list[onnx.Node
         if tuple(node.output) not in makers or not is_own_reorder(node.name):
             makers[tuple(node.output)] = node
     return list(makers.values())
+
+
+def pool_channels_last(graph: onnx.GraphProto) -> None:
+    """Between quantised kernels. The host does so only if it has such a convolution of its own."""
+    producers = {name: node for node in graph.node for name in node.output}
+    codes = {info.name for info in graph.value_info if info.type.tensor_type.elem_type in _CODES}
+    for node in (node for node in graph.node if _transposes(node, _TO_CHANNELS_LAST)):
+        pool = producers.get(node.input[0])
+        if not (pool and op_of(pool) == "MaxPool" and (source := producers.get(pool.input[0]))):
+            continue
+        if _transposes(source, _TO_CHANNELS_FIRST) and source.input[0] in codes:
+            name = f"{pool.name}/{node.output[0]}"
+            own = helper.make_node("NhwcMaxPool", source.input, node.output, name, domain=CONTRIB)
+            own.attribute.extend(a for a in pool.attribute if a.name != "storage_order")
+            node.CopyFrom(own)
+
+
+def _transposes(node: onnx.NodeProto, order: Sequence[int]) -> bool:
+    return op_of(node) == "Transpose" and [list(a.ints) for a in node.attribute] == [order]
 
 
 def drop_idle_reorders(graph: onnx.GraphProto, block: int) -> None:

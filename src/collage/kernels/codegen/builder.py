@@ -142,6 +142,11 @@ class Pointer:
     def at(self, words: Expr) -> Pointer:
         return replace(self, offset=self.builder.let(self.offset + words))
 
+    def in_words(self, per_word: int) -> Pointer:
+        """The same address, counting in words of so many elements from there."""
+        address = self.builder.let(tirx.reinterpret("int64", self.address()))
+        return self.builder._pointer_at(address, self.dtype, per_word)
+
     def __getitem__(self, position: Expr) -> Expr:
         return self.builder.let(tirx.BufferLoad(self.buffer, [(self + position)._elements(1)]))
 
@@ -154,7 +159,7 @@ class Pointer:
         lanes = self.builder.lanes
         if mask is None:
             return self.builder.let(tirx.BufferLoad(self.buffer, [self._elements(lanes)]))
-        zeros = tirx.Broadcast(tirx.const(0, self.dtype), lanes)
+        zeros = tirx.Broadcast(tirx.const(0, self.dtype), lanes * self.per_word)
         return self.builder.intrinsic("masked.load", zeros.ty, self.address(), mask, zeros)
 
     def store(self, vector: Expr, mask: Expr = None) -> None:
@@ -385,11 +390,12 @@ class Builder:
         with self.loop(divide_up(count, length)) as piece:
             yield self.let(piece * length), self.let(least(length, count - piece * length))
 
-    def mask(self, start: Expr, end: Expr) -> Expr:
-        """True in the lanes from `start` up to `end`."""
-        lanes = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), self.lanes)
+    def mask(self, start: Expr, end: Expr, narrow_lanes: int = 0) -> Expr:
+        """True in the lanes from `start` up to `end`. Give their number if they are bytes."""
+        count, dtype = (narrow_lanes, "int8") if narrow_lanes else (self.lanes, "int32")
+        lanes = tirx.Ramp(tirx.const(0, dtype), tirx.const(1, dtype), count)
         low, high = (
-            tirx.Broadcast(tirx.Cast("int32", most(0, least(bound, self.lanes))), self.lanes)
+            tirx.Broadcast(tirx.Cast(dtype, most(0, least(bound, count))), count)
             for bound in (start, end)
         )
         return self.let(tirx.And(lanes >= low, lanes < high))

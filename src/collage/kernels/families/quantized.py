@@ -1,12 +1,14 @@
 """Offers quantised convolutions and products, with requantisation or a float epilogue.
 
-- `algorithm`: `packed` for a product or a pointwise layer, else `winograd`.
+- `algorithm`: `packed` for a product or a pointwise layer, else `winograd`. A convolution whose
+  channels do not fill vectors has `patches`.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile. Only 16 bits leave room for
   Winograd's transforms, so with bytes the `tile` is `1/1,1/1`.
 - `block`, or `tile` and `units`: as for a product or a convolution of floats.
 """
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,15 +18,16 @@ from numpy.typing import NDArray
 from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.kernels.codegen.conv.axis import Axis
+from collage.kernels.codegen.conv.code_patches import CodePatches
 from collage.kernels.codegen.conv.filters import filter_gather
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.conv.winograd import IntegerWinograd
-from collage.kernels.codegen.gemm.core import Gemm, Weights
+from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Schedule
-from collage.kernels.codegen.gemm.packer import Gather
+from collage.kernels.codegen.gemm.packer import Coordinates, Gather, along, padded, sums_of
 from collage.kernels.codegen.gemm.table import micro_kernels
 from collage.kernels.codegen.product.integer import CodeRows, IntegerOutput
 from collage.kernels.families.tuning import core_knobs, tile_of, upgraded
@@ -41,7 +44,7 @@ from collage.kernels.family import (
 from collage.kernels.matching.quantized import RULE, Layer, epilogue_for, layer_of
 from collage.kernels.matching.weights import micro_kernel_for
 from collage.kernels.matching.windows import windows_of
-from collage.kernels.sizes import ceil_div
+from collage.kernels.sizes import ceil_div, round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
 
@@ -63,28 +66,53 @@ def _is_product(layer: Layer) -> bool:
 
 def _product_call(region: Region, layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa) -> Call:
     need(_is_product(layer), "it is not pointwise")
-    rank, zero, matrix = len(shape_of(layer.data)), layer.input_zero, layer.weights
-    need(rank >= 2 and not layer.data.is_constant, "its input is not a matrix")
-    (depth, columns), tile = matrix.shape, tile_of(knobs)
+    need((rank := len(shape_of(layer.data))) >= 2, "its input is not a matrix")
+    depths = layer.weights.depths(range(layer.weights.shape[0]))
+    return _gemm_call(region, layer, CodeRows(rank, knobs["block"]), depths, micro, knobs, isa)
+
+
+def _patches_call(region: Region, layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa) -> Call:
+    need(layer.taps, "it is not a convolution")
+    assert isinstance(layer.input_zero, int)
+    windows, channels = tuple(windows_of(layer.node, layer.taps)), layer.weights.shape[0]
+    need(windows[1].extent == windows[1].taps, "it is dilated, and its channels fill no vectors")
+    source = CodePatches(windows, channels, layer.input_zero, knobs["block"])
+    tall, wide = (along(2 + axis, 4, range(taps)) for axis, taps in enumerate(layer.taps))
+    run = sums_of(wide, layer.weights.depths(range(channels)))
+    depths = sums_of(tall, padded(run, round_up(len(run), micro.per_word)))
+    return _gemm_call(region, layer, source, depths, micro, knobs, isa)
+
+
+def _gemm_call(
+    region: Region,
+    layer: Layer,
+    source: Source,
+    depths: Coordinates,
+    micro: MicroKernel,
+    knobs: Knobs,
+    isa: Isa,
+) -> Call:
+    need(not layer.data.is_constant, "its input is constant")
+    zero, matrix, tile = layer.input_zero, layer.weights, tile_of(knobs)
     epilogue, operands = epilogue_for(region, layer)
-    width = tile.vectors * isa.lanes
+    columns, width = matrix.shape[1], tile.vectors * isa.lanes
     panels, schedule = ceil_div(columns, width), Schedule(_PIECE_WORDS // width, width)
     weights = Weights(
-        depth // micro.per_word, panels, schedule, chunk=ceil_div(_CHUNK_COLUMNS, width)
+        len(depths) // micro.per_word, panels, schedule, chunk=ceil_div(_CHUNK_COLUMNS, width)
     )
-    kernel = Gemm(
-        CodeRows(rank, knobs["block"]), weights, micro, tile, IntegerOutput(columns, epilogue)
-    )
+    kernel = Gemm(source, weights, micro, tile, IntegerOutput(columns, epilogue))
+    gather = partial(Gather, depths, matrix.columns(range(panels * width)), width)
+    all_but_columns = 0, *range(2, 2 + len(layer.taps))
 
     def by_vectors(numbers: NDArray[Any]) -> NDArray[Any]:
         return np.pad(numbers.ravel(), (0, -columns % isa.lanes))
 
     inputs: dict[str, Operand] = {
         "input": layer.data,
-        "weights": matrix.in_panels(micro, depth, [width] * panels),
+        "weights": matrix.packed(micro, gather),
         "zero": zero if isinstance(zero, Value) else Constant(lambda: np.array([zero]), "int32"),
         "bias": Constant(lambda: by_vectors(layer.bias), "int32"),
-        "totals": Constant(lambda: by_vectors(matrix.array().sum(axis=0)), "int32"),
+        "totals": Constant(lambda: by_vectors(matrix.array().sum(axis=all_but_columns)), "int32"),
         **operands,
     }
     images = [name for name, operand in inputs.items() if isinstance(operand, Value)]
@@ -134,8 +162,20 @@ def _winograd_call(
     )
 
 
+def _rows_for_patches(layer: Layer, isa: Isa) -> list[MicroKernel]:
+    """Any two weights may share a word there, so each extreme is tested beside itself."""
+    weights = layer.weights.array()
+    extremes = np.tile([weights.min(), weights.max()], (2, 1))
+    rows = micro_kernels(isa, str(layer.data.dtype)).values()
+    return [row for row in rows if not row.holds or row.holds(extremes)]
+
+
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     layer, isa = layer_of(region), target.instructions
+    if knobs["algorithm"] == "patches":
+        rows = [row for row in _rows_for_patches(layer, isa) if row.name == knobs["micro_kernel"]]
+        need(rows, f"{knobs['micro_kernel']} is not exact for its weights")
+        return _patches_call(region, layer, rows[0], knobs, isa)
     micro = micro_kernel_for(knobs["micro_kernel"], isa, layer.weights, str(layer.data.dtype))
     need(_fills_vectors(layer, micro, isa), "its channels do not fill vectors")
     call = _product_call if knobs["algorithm"] == "packed" else _winograd_call
@@ -144,7 +184,7 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 def _product_variants(layer: Layer, micro: MicroKernel, isa: Isa) -> list[Knobs]:
     tile = micro.unit.tiles(isa)[0]
-    words = layer.weights.shape[0] // micro.per_word
+    words = ceil_div(layer.weights.shape[0] * prod(layer.taps), micro.per_word)
     tiles = min(max(_BLOCK_WORDS // words // tile.rows, 8), 32)
     knobs = core_knobs("packed", micro, tile)
     return [{**knobs, "block": tiles // part * tile.rows} for part in (1, 2)]
@@ -173,6 +213,9 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     layer, isa = layer_of(region), target.instructions
     rows = micro_kernels(isa, str(layer.data.dtype)).values()
     micros = [row for row in rows if _fills_vectors(layer, row, isa) and layer.weights.fits(row)]
+    if layer.taps and not micros:
+        micro = _rows_for_patches(layer, isa)[0]
+        return [{**knobs, "algorithm": "patches"} for knobs in _product_variants(layer, micro, isa)]
     need(micros, "its channels do not fill vectors")
     if _is_product(layer):
         return _product_variants(layer, micros[0], isa)

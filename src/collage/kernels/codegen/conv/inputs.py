@@ -166,7 +166,7 @@ class BoundInput:
             depth, micro = self.layout.channels, self.micro_kernel
             word = (run.image * (plane - 1) + pixel) * depth + channel
             codes = self.b.tensor("input", micro.per_word).at(word)
-            return lambda column: micro.as_words(self.b, codes + column * depth)
+            return lambda column: micro.as_words(self.b, (codes + column * depth).load())
         data = self.b.tensor("input").at(channel * plane + pixel * lanes)
 
         def read(column: Expr) -> Expr:

@@ -122,13 +122,12 @@ class MicroKernel:
         own, element = np.iinfo(dtype), np.iinfo(word_parts(self.rows)[0])
         return element.min - own.min if element.bits == own.bits else 0
 
-    def as_words(self, b: Builder, codes: Pointer) -> Expr:
-        """A vector of words from 8-bit activations."""
-        vector = codes.load()
-        if self.shift(codes.dtype):
-            sign = tirx.const(int(np.array(128).astype(codes.dtype)), codes.dtype)
-            vector ^= tirx.Broadcast(sign, b.lanes * self.per_word)
-        return b.let(converted(vector, word_parts(self.rows)[0]))
+    def as_words(self, b: Builder, codes: Expr) -> Expr:
+        """A vector of words from one of 8-bit activations."""
+        dtype, count = word_parts(str(codes.ty.dtype))
+        if self.shift(dtype):
+            codes ^= tirx.Broadcast(tirx.const(int(np.array(128).astype(dtype)), dtype), count)
+        return b.let(converted(codes, word_parts(self.rows)[0]))
 
 
 def _codes(b: Builder, floats: Sequence[Expr], factor: Expr, offset: int) -> list[Expr]:

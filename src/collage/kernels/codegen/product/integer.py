@@ -8,6 +8,7 @@ codes. Besides the usual tensors there are `zero`, the input's zero point, and f
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import Protocol
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -27,6 +28,12 @@ from collage.kernels.codegen.vector import broadcast, converted, to_codes
 from collage.kernels.sizes import padded_stride
 
 _ROWS_AHEAD = 8
+
+
+class RowsOfCodes(Protocol):
+    grid: list[Expr]  # the result's axes, but for its columns
+    count: Expr  # of all rows
+    block: int
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class _BoundCodeRows:
         with b.loop(share.count) as row:
             codes = b.tensor("input", micro.per_word).at((share.first + row) * self.depth)
             for word, _ in b.vectors(self.depth):
-                (self.packed + row * self.stride + word).store(micro.as_words(b, codes + word))
+                words = micro.as_words(b, (codes + word).load())
+                (self.packed + row * self.stride + word).store(words)
 
     def rows(self, share: Share) -> Iterator[Rows]:
         yield Rows(lambda plane: self.packed, share.count, self.block, self.depth, self.stride)
@@ -66,12 +74,12 @@ class IntegerOutput:
     columns: int
     epilogue: Epilogue
 
-    def bind(self, b: Builder, gemm: Gemm, source: _BoundCodeRows) -> "_BoundIntegerOutput":
+    def bind(self, b: Builder, gemm: Gemm, source: RowsOfCodes) -> "_BoundIntegerOutput":
         return _BoundIntegerOutput(self, b, gemm, source)
 
 
 class _BoundIntegerOutput:
-    def __init__(self, sink: IntegerOutput, b: Builder, gemm: Gemm, source: _BoundCodeRows) -> None:
+    def __init__(self, sink: IntegerOutput, b: Builder, gemm: Gemm, source: RowsOfCodes) -> None:
         self.sink, self.b, self.shape = sink, b, [*source.grid, sink.columns]
         self.epilogue = sink.epilogue.bind(b, self.shape)
         shift = gemm.micro_kernel.shift(b.tensor("input").dtype)
