@@ -65,7 +65,7 @@ def test_any_size_and_number_of_rows(depth, columns, algorithm):
 
 @ALGORITHMS
 @pytest.mark.parametrize(
-    ("tile", "columns"), [((12, 2), 150), ((5, 4), 150), ((7, 3), 150), ((7, 3), 128), ((7, 3), 9)]
+    ("tile", "columns"), [((12, 2), 150), ((5, 4), 150), ((7, 3), 150), ((7, 3), 128), ((7, 3), 64)]
 )
 def test_at_sixteen_lanes(algorithm, tile, columns, wide):
     model, feeds = product_of(noise(200, columns))
@@ -88,6 +88,20 @@ def test_convolutions(shape, taps, stride, knobs, wide):
     knobs = {"micro_kernel": "paired", "late": 0, "rows": 5, "vectors": 4, "isa": wide} | knobs
     weights, attributes["pads"] = noise(80, shape[1], *taps), [taps[0] // 2] * 2 * rank
     test_conv.check("Conv", shape, weights, attributes, later=later, **knobs)
+
+
+@pytest.mark.parametrize("tile", [(7, 3), (12, 2)])
+def test_a_pointwise_layer_on_plain_tensors(tile, wide):
+    net, scales = Net(), np.logspace(-6, 9, 70, dtype=np.float32).clip(max=1)[:, None]
+    x = net.input("x", noise(2, 70, 99) / scales, [None, 70, None])
+    model = net.model(net.Conv(x, noise(37, 70, 1) * scales))
+    loudness = np.float32([1e-24, 0, 1, 1e12])
+    knobs = {"micro_kernel": "paired", "rows": tile[0], "vectors": tile[1], "block": 2}
+    with kernel(model, net.feeds, "product", isa=wide, **knobs) as run:
+        assert_agrees(run, [(net.feeds, expected := reference(model, net.feeds))], TOLERANCE)
+        found = run({"x": net.feeds["x"][..., :4] * loudness})
+    limits = TOLERANCE * np.abs(expected).max() * loudness
+    assert (np.abs(found - expected[..., :4] * loudness) <= limits).all()
 
 
 def test_it_is_offered_for_convolutions_of_many_channels(wide, tmp_path):

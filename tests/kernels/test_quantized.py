@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import collage
 from collage.graph.region import Region
 from tests.kernels.harness import (
     ANY_VARIANT,
@@ -170,6 +171,27 @@ def test_a_static_product_gives_the_hosts_codes(form, dtype):
     model = net.model(y)
     with kernel(model, net.feeds, "quantized") as run:
         assert_agrees(run, [(net.feeds, on_integers(model, net.feeds))], 0)
+
+
+def test_a_pool_between_kernels_keeps_the_channels_last(tmp_path):
+    net, steps = Net(), [np.float32(1), np.uint8(128)]
+
+    def layer(x, channels):
+        weights = codes(np.int8, 16, channels, 3, 3) >> 1
+        return net.QLinearConv(x, *steps, weights, np.float32(0.003), np.int8(0), *steps)
+
+    x = layer(net.input("x", codes(np.uint8, 1, 3, 21, 17)), 3)
+    pooled = net.MaxPool(x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
+    model = net.model(layer(pooled, 16))
+    plan = collage.partition(
+        model, inputs=net.feeds, strategy="greedy", estimator="mock", backends=["tvm"]
+    )
+    collage.build(model, plan).save(tmp_path / "bundle")
+    (step,) = (tmp_path / "bundle").glob("step*.onnx")
+    ops = [node.op_type for node in onnx.load(step, load_external_data=False).graph.node]
+    assert ops == ["Transpose", "Kernel", "NhwcMaxPool", "Kernel", "Transpose"]
+    (found,) = collage.load(tmp_path / "bundle", strict=True).run(None, net.feeds)
+    np.testing.assert_array_equal(found, on_integers(model, net.feeds))
 
 
 def test_groups_that_share_a_dequantizer_are_each_offered_whole(tmp_path):

@@ -29,6 +29,11 @@ class Destination:
     copies_zeros: bool = True  # Its shape's 0 stands for the size that the axis had.
     parts: int = 1  # A Split cuts the last axis into so many outputs, each of whole vectors.
 
+    @property
+    def scatters(self) -> bool:
+        """Whether a vector's lanes end up apart."""
+        return bool(self.order) and self.order[-1] != len(self.order) - 1
+
     def bind(self, b: Builder, shape: Sequence[Expr]) -> BoundDestination:
         """For the tensor `output`. The Reshape's shape is the input `reshape`."""
         if self.parts > 1:
@@ -70,8 +75,8 @@ class BoundDestination:
         return output.at(dot([*place[:-1], *columns], self.strides))
 
     def store(self, target: Pointer, vector: Expr, mask: Expr) -> None:
-        b, order = self.b, self.destination.order
-        if not order or order[-1] == len(order) - 1:
+        b = self.b
+        if not self.destination.scatters:
             target.store(vector, mask)
             return
         wanted = select(b, mask, 1.0, 0.0) if mask is not None else None

@@ -57,7 +57,7 @@ from collage.kernels.matching.product import (
     prologue_of,
     sides_of,
 )
-from collage.kernels.matching.rungs import channels_for, weight_operands
+from collage.kernels.matching.rungs import channels_for, row_operands, weight_operands
 from collage.kernels.matching.siblings import as_one_product, sibling_offers
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import is_dense, micro_kernel_for
@@ -120,7 +120,7 @@ def _packed_gemm(
     if parts == 1:
         spare = panels * tile.vectors - ceil_div(columns, isa.lanes)
         # Three vectors seldom divide the columns.
-        narrow = min(spare, panels - 1) if micro_kernel.is_paired and tile.vectors == 3 else 0
+        narrow = spare if micro_kernel.is_paired and tile.vectors == 3 and spare < panels else 0
         weights = Weights(depth, panels, schedule, narrow=narrow)
         kernel = Gemm(source, weights, micro_kernel, tile, sink)
         gather = partial(matrix.panels, depth, weights.widths(tile, isa.lanes))
@@ -156,11 +156,12 @@ def _planar_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         own = prod(max(shapes, key=sum)[-len(pixels) :])
         need(own == (prod(pixels) if access.varies else 1), "an operand spans only some pixels")
     (channels, filters), tile = matrix.shape, tile_of(knobs)
-    core = micro_kernel_for(knobs["micro_kernel"], isa), tile, knobs["block"]
-    kernel = PlanarProduct(len(pixels) + 2, channels, filters, *core, epilogue)
-    rows = round_up(filters, tile.rows)
-    weights = matrix.transposed.in_panels(FLOAT32, rows, [padded_stride(channels)])
-    inputs = {"input": node.reads[0], "weights": weights, **translation.operands}
+    micro = micro_kernel_for(knobs["micro_kernel"], isa)
+    kernel = PlanarProduct(
+        len(pixels) + 2, channels, filters, micro, tile, knobs["block"], epilogue
+    )
+    weights = row_operands(matrix, micro, round_up(filters, tile.rows), padded_stride(channels))
+    inputs = {"input": node.reads[0], **weights, **translation.operands}
     return Call(kernel, inputs, {"output": output})
 
 

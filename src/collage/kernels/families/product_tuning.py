@@ -50,13 +50,20 @@ def _size(node: Node, depth: int, columns: int) -> Size:
 def _planar(depth: int, isa: Isa, micro_kernel: MicroKernel, tile: Tile | None = None) -> Knobs:
     tile = tile or micro_kernel.unit.tiles(isa)[0]
     panels = min(16, 1 + _BLOCK_FLOATS // (depth * tile.vectors * isa.lanes))
-    return {**core_knobs("planar", micro_kernel, tile), "block": panels}
+    return {**core_knobs("planar", micro_kernel, tile), "block": panels + micro_kernel.is_paired}
 
 
 def _planar_variants(node: Node, isa: Isa) -> list[Knobs]:
     size = _size(node, *matrix_of(node).shape)
     variant = partial(_planar, size.depth, isa)
     variants = [variant(FLOAT32, tile) for tile in FLOAT32.unit.tiles(isa)]
+    paired, pixels = _pairing_for(node, size, isa), prod(shape_of(node.outputs[0])[2:])
+    if paired and isa.lanes == 16:
+        # Three vectors load the least for their work, which is worth a little padding.
+        def padded(tile: Tile) -> float:
+            return round_up(pixels, tile.vectors * isa.lanes) * (1 if tile.vectors == 3 else 1.05)
+
+        variants.insert(1, variant(paired, min(paired.unit.tiles(isa), key=padded)))
     return with_other_micro_kernels(variants, variant, size, isa)
 
 
@@ -96,13 +103,17 @@ def _is_worth_halving(size: Size) -> bool:
     return min(size.depth, size.columns) >= 192 and size.rows >= 96
 
 
-def _paired_variants(size: Size, isa: Isa) -> list[Knobs]:
-    row, is_wide = micro_kernels(isa).get(PAIRED.name), isa.lanes == 16
-    if not row or size.rows < 24 or min(size.depth, size.columns) < (64 if is_wide else 128):
-        return []
+def _pairing_for(node: Node, size: Size, isa: Isa) -> MicroKernel | None:
+    """It loses on a CPU without spare adders, so it is never the untuned choice."""
+    is_large = size.rows >= 24 and min(size.depth, size.columns) >= (64 if isa.lanes == 16 else 128)
+    row = micro_kernels(isa).get(PAIRED.name) if is_large else None
+    return row if row and matrix_of(node).passes(is_dense) else None
+
+
+def _paired_variants(size: Size, isa: Isa, row: MicroKernel) -> list[Knobs]:
     variant = partial(_packed, size, isa, micro_kernel=row)
     halved = [variant("strassen", 1)] * _is_worth_halving(size)
-    if not is_wide:
+    if isa.lanes < 16:
         return [*halved, variant("packed", 2 / 3)]
     blocks = (2.1, 1.35) if size.depth * size.columns > _CACHED_WEIGHTS else (1.35, 0.7)
     return [*(variant("packed", each) for each in blocks), *halved]
@@ -115,9 +126,8 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     if _is_worth_halving(size):
         halved = [variant("strassen", *each) for each in ((2, 0), (1, 0), (2, 1))]
         variants = [halved[0], variants[0], *halved[1:], variants[1]]
-    # Pairing loses on a CPU without spare adders, so it is never the untuned choice.
-    if (paired := _paired_variants(size, isa)) and matrix_of(node).passes(is_dense):
-        variants[1:1] = paired
+    if paired := _pairing_for(node, size, isa):
+        variants[1:1] = _paired_variants(size, isa, paired)
 
     def other(micro_kernel: MicroKernel) -> Knobs:
         return variant("packed", micro_kernel.speed, 0, micro_kernel)

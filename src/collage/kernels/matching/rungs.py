@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.graph.graph import Graph, Node
-from collage.kernels.codegen.gemm.balance import balance_of
+from collage.kernels.codegen.gemm.balance import Balance, balance_of
 from collage.kernels.codegen.gemm.codes import Codes, Conditioning, codes_of
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import Gather, Packer, along
 from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
+from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.gemm.units import PairedUnit
 from collage.kernels.family import Constant, Knobs, Operand, Operands, Packed, Unsupported, need
 from collage.kernels.matching.weights import Matrix, is_dense
@@ -50,7 +51,6 @@ def weight_operands(
     """The kernel conditions a `period` of the depth at a time, or else all of it."""
     as_they_are = matrix.packed(micro, gather)
     if isinstance(micro.unit, PairedUnit):
-        need(matrix.passes(is_dense), "its weights are too sparse to pair")
         return _balanced(matrix, micro.unit, as_they_are, cache(gather))
     if not micro.scaling:
         return {"weights": as_they_are}
@@ -87,12 +87,40 @@ def weight_operands(
 def _balanced(
     matrix: Matrix, unit: PairedUnit, plain: Packed, layout: Callable[[], Gather]
 ) -> Operands:
-    balance = cache(lambda: balance_of(matrix.value.array(), layout(), unit))
+    balance = _balance(matrix, unit, layout)
     return {
         "weights": replace(plain, arrays=lambda: {**plain.arrays(), **balance().factors()}),
         "scales": Constant(lambda: balance().scales(layout().widths)),
         "balance": Constant(lambda: balance().depth_steps),
     }
+
+
+def row_operands(matrix: Matrix, micro: MicroKernel, rows: int, stride: int) -> Operands:
+    """For a product whose rows are the filters, so many and so far apart."""
+    if not isinstance(micro.unit, PairedUnit):
+        return {"weights": matrix.transposed.in_panels(FLOAT32, rows, [stride])}
+    rows, depth = micro.words(rows), micro.words(matrix.shape[0])
+    balance = _balance(matrix, micro.unit, lambda: matrix.panels(depth, [rows]))
+    plain = matrix.transposed.in_panels(micro, rows, [stride])
+
+    def arrays() -> dict[str, NDArray[Any]]:
+        of_depths, of_filters = balance().factors().values()
+        padded = np.pad(of_depths, [(0, 0), (0, stride - depth)])
+        return {**plain.arrays(), "depth_factors": of_filters, "column_factors": padded}
+
+    return {
+        "weights": replace(plain, arrays=arrays),
+        "row_steps": Constant(lambda: balance().column_steps),
+        "row_offsets": Constant(lambda: -balance().own_products),
+        "balance": Constant(lambda: balance().depth_steps),
+    }
+
+
+def _balance(
+    matrix: Matrix, unit: PairedUnit, layout: Callable[[], Gather]
+) -> Callable[[], Balance]:
+    need(matrix.passes(is_dense), "its weights are too sparse to pair")
+    return cache(lambda: balance_of(matrix.value.array(), layout(), unit))
 
 
 def _are_finite(weights: NDArray[Any]) -> bool:

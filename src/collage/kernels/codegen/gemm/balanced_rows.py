@@ -6,9 +6,11 @@ Rows that a source has packed are balanced where they lie. Others are copied as
 number of vectors. What belongs to a tile's rows is worked out in one vector, a lane for each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -19,8 +21,9 @@ from collage.kernels.codegen.builder import (
     least,
     negated,
 )
-from collage.kernels.codegen.gemm.operands import Rows
+from collage.kernels.codegen.gemm.operands import Panels, Rows
 from collage.kernels.codegen.gemm.rounding import Read, row_reader
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import PairedUnit, Tile
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
@@ -30,11 +33,15 @@ from collage.kernels.codegen.vector import (
     from_bits,
     integers,
     larger,
+    reduced,
     select,
     shuffle,
     splat,
+    sum_of_squares,
+    summed,
     unary,
 )
+from collage.kernels.program import WAYS
 from collage.kernels.sizes import round_up
 
 _LEAST_NORMAL = 2.0**-126
@@ -61,7 +68,7 @@ def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: 
             targets = [packed.plane(plane).at(row * packed.stride) for row in own]
         tiled = _TileOfRows(b, targets, rows.depth, packed.run_stride // b.lanes)
         depth_steps = b.tensor("balance").at((rows.first_weights + plane) * rows.depth)
-        sizes = tiled.steps(tiled.fill(reads, depth_steps))
+        sizes = _steps(b, tiled.fill(reads, depth_steps), rows.depth, tiled.peaks)
         (steps + plane * most + group * tile.rows).store(sizes)
         products = tiled.scale(unit, sizes)
         (offsets + plane * most + group * tile.rows).store(products * splat(b, -1.0))
@@ -70,6 +77,51 @@ def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: 
         steps=lambda plane: steps + plane * most,
         offsets=lambda plane: offsets + plane * most,
     )
+
+
+def balanced_panels(
+    b: Builder, unit: PairedUnit, panels: Panels, most: int, is_new: Expr
+) -> Panels:
+    """Likewise and in place, where the weights are the rows. There are up to `most` panels."""
+    depth, width = panels.depth, panels.vectors * b.lanes
+    facts = b.allocate("float32", most * COLUMN_FACTS * width)
+    with b.when(is_new), b.loop(panels.count) as panel, b.loop(panels.vectors) as vector:
+        start = panels.start.at(panel * depth * width + vector * b.lanes)
+
+        def weighted(line: Expr) -> Expr:
+            return b.let((start + line * width).load() * splat(b, b.tensor("balance")[line]))
+
+        def peaks() -> Expr:
+            sizes = (unary(b, "fabs", weighted(line)) for line in b.unrolled(depth, WAYS))
+            return reduced(b, sizes, tirx.Max, 0.0)
+
+        squares = summed(b, depth, lambda line: sum_of_squares(b, [weighted(line)]))
+        inverses = _inverses(b, steps := _steps(b, squares, depth, peaks))
+        products = b.variable(splat(b, 0.0))
+        with b.loop(depth // unit.depth_step) as run:
+            lines = [run * unit.depth_step + i for i in range(unit.depth_step)]
+            values = [b.let(weighted(line) * inverses) for line in lines]
+            for line, x in zip(lines, values, strict=True):
+                (start + line * width).store(x)
+            products.set(
+                products.get() - reduce(add, (values[i] * values[i + 1] for i in unit.pairs))
+            )
+        for number, fact in enumerate([steps, products.get(), splat(b, 0.0)]):
+            (facts + (panel * COLUMN_FACTS + number) * width + vector * b.lanes).store(fact)
+    return replace(panels, scales=facts)
+
+
+def _steps(b: Builder, squares: Expr, depth: int, peaks: Callable[[], Expr]) -> Expr:
+    """Powers of two, and 0 where all is zero."""
+    b.require(negated(b.any_lane(negated(squares < splat(b, _SQUARES[1])))))
+    sizes = b.variable(unary(b, "sqrt", squares * splat(b, 2 / depth)))
+    with b.when(b.any_lane(is_tiny := b.let(squares < splat(b, _SQUARES[0])))):
+        sizes.set(select(b, is_tiny, peaks(), sizes.get()))
+    return from_bits(b, bits_of(b, sizes.get()) & integers(b, -1 << 23))
+
+
+def _inverses(b: Builder, steps: Expr) -> Expr:
+    return b.let(splat(b, 1.0) / larger(b, _LEAST_NORMAL, steps))
 
 
 def _room_for(b: Builder, tile: Tile, rows: Rows) -> Rows:
@@ -110,24 +162,17 @@ class _TileOfRows:
                 own.set(fma(b, x, x, own.get()))
         return across_each(b, [own.get() for own in squares], tirx.Add)
 
-    def steps(self, squares: Expr) -> Expr:
-        """Powers of two, and 0 for a row of zeros."""
-        b = self.b
-        b.require(negated(b.any_lane(negated(squares < splat(b, _SQUARES[1])))))
-        sizes = b.variable(unary(b, "sqrt", squares * splat(b, 2 / self.depth)))
-        with b.when(b.any_lane(is_tiny := b.let(squares < splat(b, _SQUARES[0])))):
-            peaks = self._zeros()
-            for depth, _ in b.vectors(self.depth):
-                for place, own in zip(self._at(depth), peaks, strict=True):
-                    own.set(larger(b, own.get(), unary(b, "fabs", place.load())))
-            largest = across_each(b, [own.get() for own in peaks], tirx.Max)
-            sizes.set(select(b, is_tiny, largest, sizes.get()))
-        return from_bits(b, bits_of(b, sizes.get()) & integers(b, -1 << 23))
+    def peaks(self) -> Expr:
+        b, peaks = self.b, self._zeros()
+        for depth, _ in b.vectors(self.depth):
+            for place, own in zip(self._at(depth), peaks, strict=True):
+                own.set(larger(b, own.get(), unary(b, "fabs", place.load())))
+        return across_each(b, [own.get() for own in peaks], tirx.Max)
 
     def scale(self, unit: PairedUnit, steps: Expr) -> Expr:
         """Divides the rows by their steps. Gives the sums of their own products."""
         b, lanes, sums = self.b, range(self.b.lanes), self._zeros()
-        inverses = b.let(splat(b, 1.0) / larger(b, _LEAST_NORMAL, steps))
+        inverses = _inverses(b, steps)
         factors = [shuffle(b, [inverses], [row] * b.lanes) for row in range(len(sums))]
         for depth, _ in b.vectors(self.depth):
             places = self._at(depth)

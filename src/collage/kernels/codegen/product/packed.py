@@ -16,7 +16,6 @@ from collage.kernels.codegen.builder import (
     Pointer,
     blocked_strides,
     choose,
-    divide,
     divide_up,
     dot,
     equal,
@@ -175,7 +174,7 @@ class Output:
 class BoundOutput:
     def __init__(self, sink: Output, b: Builder, gemm: Gemm, source: BoundPackedRows) -> None:
         self.sink, self.b, self.grid, self.tile = sink, b, source.grid, source.tile
-        self.first_vector = gemm.first_vector
+        self.first_vector, self.has_narrow = gemm.first_vector, bool(gemm.weights.narrow)
         self.blocked, self.width = sink.epilogue.blocked, source.tile.vectors * b.lanes
         shape = self._place(self.grid, sink.columns)
         self.epilogue = sink.epilogue.bind(b, shape)
@@ -224,19 +223,26 @@ class BoundOutput:
 
     def store(self, share: Share, start: Expr, vectors: Expr, sums: Pointer) -> None:
         """Finish a panel's columns, from `start` on."""
-        b, lanes, destination = self.b, self.b.lanes, self.destination
+        b, columns = self.b, self.sink.columns
+        vectors = b.let(least(vectors, divide_up(most(0, columns - start), b.lanes)))
+        if self.blocked or columns % b.lanes or self.sink.destination.scatters:
+            with b.loop(vectors) as vector:
+                self._store_side_by_side(share, start, [b.let(vector * b.lanes)], sums)
+            return
+        # A row's vectors are stored together, so that its lines and its page are visited once.
+        last = self.tile.vectors - 1 if self.has_narrow else columns % self.width // b.lanes
+        for count in {min(self.tile.vectors, columns // b.lanes), last} - {0}:
+            with b.when(equal(vectors, count)):
+                self._store_side_by_side(share, start, range(0, count * b.lanes, b.lanes), sums)
+
+    def _store_side_by_side(
+        self, share: Share, start: Expr, offsets: Sequence[Expr], sums: Pointer
+    ) -> None:
+        b, lanes, destination, together = self.b, self.b.lanes, self.destination, len(offsets)
         if self.blocked:
             destination = replace(destination, strides=blocked_strides(b, destination.strides))
         along = len(self.grid) - (not self.blocked)  # the axis that a run of rows follows
-        vectors = least(vectors, divide_up(most(0, self.sink.columns - start), lanes))
-        # Vectors that share a cache line are stored together, or it might be fetched twice.
-        is_paired = not self.blocked and self.sink.columns % LINE == self.width % LINE == 0
-        together = LINE // lanes if is_paired else 1
-        with (
-            b.loop(divide(vectors, together)) as line,
-            b.runs(share.first, share.end, self.grid) as (place, first, count),
-        ):
-            offsets = [b.let((line * together + v) * lanes) for v in range(together)]
+        with b.runs(share.first, share.end, self.grid) as (place, first, count):
             places = [self._place(place, b.let(start + offset)) for offset in offsets]
             outputs = [destination.at(here) for here in places]
             operands = [self.epilogue.rows(here) for here in places]

@@ -5,18 +5,19 @@ transposed. A task packs `block` panels of pixels, and passes one tile of filter
 over them. The tensor `weights` is [filter][channel], with spare filters and a padded stride.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
 from collage.kernels.codegen.builder import Builder, Expr, choose, divide_up, equal, least
 from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.balanced_rows import balanced_panels
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.tasks import Tasks
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.gemm.units import PairedUnit, Tile
 from collage.kernels.sizes import LINE, ceil_div, padded_stride
 
 
@@ -45,16 +46,20 @@ class PlanarProduct:
         b.launch(tasks.count, output=shape)
 
         share, macro_kernel = tasks.own(b), MacroKernel(b, micro, self.tile)
-        depth, stride = self.channels, padded_stride(self.channels)
+        depth = micro.words(self.channels) if micro.is_paired else self.channels
+        stride = padded_stride(self.channels)
         row_words, output = self.block * width, b.tensor("output")
         packed = b.allocate("float32", depth * row_words)
         results = b.allocate("float32", height * row_words)
         with b.when(is_new := b.claim_scratch(share.block)):
             image = b.tensor("input").at(share.batch * self.channels * pixels + share.first)
-            macro_kernel.pack_panels(packed, self.channels, share.count, image, pixels)
+            macro_kernel.pack_panels(packed, self.channels, share.count, image, pixels, depth)
         count = b.let(divide_up(share.count, width))
         panels = Panels(packed, count, self.tile.vectors, depth, Schedule())
-        panels = rounded_panels(b, micro, panels, self.block, is_new)
+        if isinstance(micro.unit, PairedUnit):
+            panels = balanced_panels(b, micro.unit, panels, self.block, is_new)
+        else:
+            panels = rounded_panels(b, micro, panels, self.block, is_new)
 
         def prefetch(start: Expr, place: Place) -> None:
             """The lines that the epilogue needs come meanwhile."""
@@ -69,20 +74,26 @@ class PlanarProduct:
             with b.loop(height * stride // LINE) as line:  # the next tile's
                 (weights + height * stride + line * LINE).prefetch(cache_level=2)
             rows = Rows(
-                lambda _: weights,
-                height,
-                height,
-                self.channels,
-                stride,
-                edge="padded",
-                tile_stride=0,
+                lambda _: weights, height, height, depth, stride, edge="padded", tile_stride=0
             )
+            rows = self._balanced(b, rows, first) if micro.is_paired else macro_kernel.rounded(rows)
             start = b.let((share.batch * self.filters + first) * pixels + share.first)
             sums = Sums(lambda _: results, row_words, partial(prefetch, start))
-            macro_kernel.multiply(macro_kernel.rounded(rows), panels, sums)
+            macro_kernel.multiply(rows, panels, sums)
             with b.loop(least(height, self.filters - first)) as row:
                 operands = epilogue.rows([share.batch, first + row, *[0] * len(sizes)])
                 for column, mask in b.vectors(share.count, epilogue.ways):
                     value = (results + row * row_words + column).load()
                     value = epilogue.apply(value, operands, share.first + column, mask)
                     (output + start + row * pixels + column).store(value, mask)
+
+    def _balanced(self, b: Builder, rows: Rows, first: Expr) -> Rows:
+        """They were, at load. The tensors `row_steps` and `row_offsets` say how."""
+        run = self.micro_kernel.unit.depth_step
+        return replace(
+            rows,
+            run=run,
+            run_stride=run,
+            steps=lambda _: b.tensor("row_steps") + first,
+            offsets=lambda _: b.tensor("row_offsets") + first,
+        )
