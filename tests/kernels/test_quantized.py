@@ -187,7 +187,7 @@ def test_a_pool_between_kernels_keeps_the_channels_last(tmp_path):
         model, inputs=net.feeds, strategy="greedy", estimator="mock", backends=["tvm"]
     )
     collage.build(model, plan).save(tmp_path / "bundle")
-    (step,) = (tmp_path / "bundle").glob("step*.onnx")
+    step = tmp_path / "bundle" / "model.onnx"
     ops = [node.op_type for node in onnx.load(step, load_external_data=False).graph.node]
     assert ops == ["Transpose", "Kernel", "NhwcMaxPool", "Kernel", "Transpose"]
     (found,) = collage.load(tmp_path / "bundle", strict=True).run(None, net.feeds)

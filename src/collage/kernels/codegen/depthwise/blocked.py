@@ -78,6 +78,7 @@ class BoundDepthwise:
         """Calls `store(i, vector)` for `count` pixels from the (image, row, column) at `place`.
 
         `line_at` gives each of the block's input rows, if those are not in the tensor `input`.
+        Otherwise it fetches what comes next: the next block of channels, or the next row.
         """
         b, lanes, (tall, wide) = self.b, self.b.lanes, self.windows
         plane = b.tensor("input").at(dot([place[0], block * lanes], self.strides[:2]))
@@ -86,7 +87,12 @@ class BoundDepthwise:
         operands = self.epilogue.rows([place[0], block * lanes, *place[1:]])
         self.blank.store(splat(b, self.neutral))
 
-        def add_strips(strip: int, ahead: bool) -> None:
+        def fetch(start: Pointer) -> None:
+            for word in range(0, self.strip * wide.stride * lanes, LINE):
+                (start + word).prefetch()
+
+        def add_strips(strip: int) -> None:
+            fetches = strip == self.strip and not line_at
             with b.loop(divide_up(count, strip)) as number:
                 first = b.let(least(number * strip, count - strip))
                 left = b.let((place[2] + first) * wide.stride - before)
@@ -97,18 +103,20 @@ class BoundDepthwise:
                         line = (line_at(y) if line_at else plane + y * self.strides[2]).at(
                             left * lanes
                         )
-                        for word in range(0, strip * wide.stride * lanes, LINE) if ahead else ():
-                            (line + self.strides[1] * lanes + word).prefetch()
+                        if fetches and fetches_next_block:
+                            fetch(line + self.strides[1] * lanes)
                         self._add_line(sums, line, left, b.let(block * tall.taps + tap))
+                for row in range(tall.stride) if fetches and not fetches_next_block else ():
+                    fetch(plane + (top + tall.extent + row) * self.strides[2] + left * lanes)
                 for i in b.in_groups(range(strip), self.epilogue.ways):
                     value = self._finished(sums[i].get(), top, left + i * wide.stride)
                     moved = self.epilogue.moved(operands, -1, first + i)
                     store(first + i, self.epilogue.apply(value, moved, 0))
 
         with b.when(count >= self.strip):
-            add_strips(self.strip, fetches_next_block)
+            add_strips(self.strip)
         with b.otherwise():
-            add_strips(1, False)
+            add_strips(1)
 
     def _finished(self, total: Expr, *corner: Expr) -> Expr:
         if not self.pool.startswith("average"):
