@@ -203,7 +203,10 @@ class _BoundOutputs:
             (b.tensor("output") + dot(place, strides)).hoisted(),
             self.epilogue.rows(place),
         )
+        ahead = b.let(dot(place, strides) + lanes * strides[1])  # the next block of channels
         for column in b.unrolled(count, self.epilogue.ways):
+            for tensor in (b.tensor("output"), *self.epilogue.full_size()):
+                (tensor + ahead + column * lanes).prefetch()
             moved = self.epilogue.moved(operands, -1, column)
             value = self.epilogue.apply((staged + column * lanes).load(), moved, 0)
             (output + column * lanes).store(value)
