@@ -118,3 +118,26 @@ def test_a_plan_for_a_body_that_is_not_there_is_refused(tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(document))
     with pytest.raises(InputError, match="no node 'x' with a body"):
         collage.build(model, tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("as_node", [False, True])
+def test_the_weights_of_a_body_are_stored_once(as_node, tmp_path):
+    net = Net()
+    x = net.input("x", noise(3, 512))
+    bodies = [body_of(net, lambda n=n: [net.MatMul(x, noise(512, 512, seed=n))]) for n in (0, 1)]
+    for body in reversed(bodies):
+        weights = net.constants.pop()
+        if as_node:
+            body.node.insert(0, helper.make_node("Constant", [], [weights.name], value=weights))
+        else:
+            body.initializer.append(weights)
+    which = net.input("which", np.array(True))
+    model = net.model(net.If(which, then_branch=bodies[0], else_branch=bodies[1]))
+    plan = collage.partition(model, inputs=net.feeds, **KERNELS)
+    collage.build(model, plan).save(bundle := tmp_path / "bundle")
+    assert inner_kernels(bundle)
+    assert sum(path.stat().st_size for path in bundle.iterdir()) < 1.3 * model.ByteSize()
+    for feeds in (net.feeds, net.feeds | {"which": np.array(False)}):
+        expected = on_host(model, feeds)
+        for path in (bundle, bundle / "source.onnx"):
+            assert worst_error(collage.InferenceSession(path).run(None, feeds), expected) < 1e-5

@@ -7,11 +7,18 @@ from pathlib import Path, PurePath
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo
 
 from collage.errors import InputError
 from collage.files import LFS_POINTER, StrPath, refuse_lfs_pointer
-from collage.graph.weights import Bytes, WeightFile, embed, external_bytes, external_tensors
+from collage.graph.weights import (
+    Bytes,
+    WeightFile,
+    embed,
+    external_bytes,
+    external_tensors,
+    inline_weights,
+)
 
 ModelSource = StrPath | bytes | onnx.ModelProto
 
@@ -52,7 +59,7 @@ def load_model(source: ModelSource, weights: WeightFile) -> tuple[onnx.ModelProt
         checksum.update(contents if isinstance(contents, bytes) else contents.data)
         return contents
 
-    inline = [tensor for tensor in model.graph.initializer if not uses_external_data(tensor)]
+    inline = inline_weights(model)
     for tensor, is_weight in external_tensors(model):
         (weights.store if is_weight else embed)(tensor, side_data(tensor))
     for tensor in inline:

@@ -76,6 +76,13 @@ def read_tensor(tensor: TensorProto, folder: Path) -> NDArray[Any]:
     return numpy_helper.to_array(packed)
 
 
+def inline_weights(model: onnx.ModelProto) -> list[TensorProto]:
+    """The initializers that the model itself holds, and the weights of its bodies."""
+    owners = (node for node in model.graph.node if node.op_type != "Constant")
+    inner = (tensor for tensor, is_weight in _inner_tensors(owners) if is_weight)
+    return [own for own in (*model.graph.initializer, *inner) if not uses_external_data(own)]
+
+
 def external_tensors(model: onnx.ModelProto) -> list[tuple[TensorProto, bool]]:
     """All tensors in side files, each with whether it is a weight or an op's setting."""
     found = [(tensor, True) for tensor in model.graph.initializer]
