@@ -14,9 +14,9 @@ from tests.strict import expecting
 def projections(biased=(True, False, True), depth=200, columns=208, opset=20):
     net = Net(opset)
     x, outputs = net.input("x", noise(1, 100, depth), [None, None, depth]), []
-    for seed, has_bias in enumerate(biased):
-        y = net.MatMul(x, noise(depth, columns, seed=seed) / np.float32(depth**0.5))
-        outputs.append(net.Add(noise(columns, seed=seed), y) if has_bias else y)
+    for seed, (has_bias, width) in enumerate(np.broadcast(biased, columns)):
+        y = net.MatMul(x, noise(depth, width, seed=seed) / np.float32(depth**0.5))
+        outputs.append(net.Add(noise(width, seed=seed), y) if has_bias else y)
     return net.model(*outputs), net.feeds
 
 
@@ -32,9 +32,11 @@ def test_each_variant_fills_each_output(tmp_path):
 
 
 @pytest.mark.parametrize("isa", runnable_isas())
-@pytest.mark.parametrize("biased", [(False, False), (True,) * 4])
-def test_two_or_four(biased, isa):
-    model, feeds = projections(biased, 40, 48)
+@pytest.mark.parametrize(
+    ("biased", "columns"), [((False, False), 48), ((True, False, True, True), (16, 112, 16, 48))]
+)
+def test_two_or_four(biased, columns, isa):
+    model, feeds = projections(biased, 40, columns)
     with kernel(model, feeds, "siblings", isa=isa) as run:
         assert max(worst_error(run(own), on_host(model, own)) for own in others(40)) < 2e-6
 
@@ -56,7 +58,7 @@ def test_an_output_that_would_share_a_vector_is_refused(tmp_path):
 
 @pytest.mark.parametrize("opset", [11, 13, 18])
 def test_the_plain_path_has_the_joined_weights_and_no_copy(opset, tmp_path):
-    model, feeds = projections(depth=256, columns=256, opset=opset)
+    model, feeds = projections(depth=256, columns=(128, 512, 128), opset=opset)
     session = session_for(model, feeds, tmp_path)
     feeds["x"][0, 3, 5] = np.inf
     with expecting("declined 1 layers"):

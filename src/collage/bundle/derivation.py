@@ -4,6 +4,7 @@ The way back is a few standard nodes, which ONNX Runtime folds when it loads a m
 """
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from collage.kernels.sizes import round_up
+from collage.kernels.sizes import LINE, round_up
 
 LEAST_OPSET = 7  # for Mul to broadcast
 
@@ -79,7 +80,10 @@ def _rearrangements(stored: Shape, wanted: Shape) -> Iterator[list[Move]]:
         yield []
     elif len(differing) == 1:  # Layers of one input are joined.
         (axis,), size = differing, wanted[differing[0]]
-        for start in range(0, stored[axis] - size + 1, size) if stored[axis] % size == 0 else ():
+        step = gcd(stored[axis], size)
+        for start in (
+            range(0, stored[axis] - size + 1, step) if step == size or not step % LINE else ()
+        ):
             yield [Move("Gather", range(start, start + size), axis)]
     if len(wanted) == 4 and max(differing, default=0) < 2:
         crop = [Move("Gather", range(wanted[axis]), axis) for axis in differing]

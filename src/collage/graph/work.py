@@ -21,7 +21,8 @@ class Kind(IntEnum):
 
 _CONVOLUTIONS = "Conv ConvInteger QLinearConv ConvTranspose"
 _PRODUCTS = "Gemm MatMul MatMulInteger QLinearMatMul com.microsoft.FusedMatMul"
-_OTHER_MULTIPLYING = "Attention DeformConv Einsum GRU LSTM RNN"
+_PRODUCTS += " com.microsoft.MatMulNBits"
+_OTHER_MULTIPLYING = "Attention DeformConv Einsum GRU LSTM RNN com.microsoft.GroupQueryAttention"
 MULTIPLY_ACCUMULATE_OPS = frozenset(f"{_CONVOLUTIONS} {_PRODUCTS} {_OTHER_MULTIPLYING}".split())
 
 _OPS_BY_KIND = {

@@ -26,7 +26,7 @@ typedef struct {
 
 typedef struct {
   Kernel *kernel;
-  void *tensors[MAX_INPUTS + MAX_OUTPUTS];
+  void *tensors[MAX_INPUTS + MAX_OUTPUTS + 1];
   Shape shapes[MAX_INPUTS + 1];
   Launch launch;
   uint64_t number;
@@ -129,6 +129,16 @@ static Status *run_routine(const Node *node, const Call *call, void *context) {
   return failure && !host.status ? fail(node, failure, context) : host.status;
 }
 
+static Status *run_tasks(Call *call, void **shared, void *context) {
+  int64_t bytes = call->launch.shared_bytes;
+  *shared = bytes ? aligned_alloc(64, bytes) : NULL;
+  if (bytes && !*shared) return CreateStatus(FAIL, OUT_OF_MEMORY);
+  Status *status = KernelContext_ParallelFor(context, run_task, call->launch.tasks, 0, call);
+  if (bytes && !status) run_task(call, call->launch.tasks);
+  free(*shared);
+  return status;
+}
+
 Status *compute_node(void *data, void *context) {
   const Node *node = data;
   if (node->failure) return fail(node, node->failure, context);
@@ -154,7 +164,7 @@ Status *compute_node(void *data, void *context) {
   if (empty == outputs) return NULL;
   call.shapes[node->inputs] = call.launch.outputs[0];
   if (node->code.routine) return run_routine(node, &call, context);
-  TRY(KernelContext_ParallelFor(context, run_task, call.launch.tasks, 0, &call));
+  TRY(run_tasks(&call, &call.tensors[node->inputs + outputs], context));
   return call.failure ? fail(node, call.failure, context) : NULL;
 }
 

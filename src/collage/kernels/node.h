@@ -2,7 +2,11 @@
 
 #include "ort_api.h"
 
-typedef struct { int64_t tasks, scratch_bytes, flushes_denormals; Shape outputs[MAX_OUTPUTS]; } Launch;
+// With shared bytes, a further task runs after all others. Their address follows the outputs'.
+typedef struct {
+  int64_t tasks, scratch_bytes, flushes_denormals, shared_bytes;
+  Shape outputs[MAX_OUTPUTS];
+} Launch;
 
 // The tag says what an earlier task of the same call left in the thread's scratch memory.
 typedef struct { int64_t declined, tag; } State;

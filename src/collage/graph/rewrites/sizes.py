@@ -90,8 +90,7 @@ class _Folding:
             and rows.dims
             and weights.static_shape
             and rows.dims[-1] == weights.static_shape[0]
-            and list(self._sizes.get(node.input[1], np.array([])).flat)
-            == [*rows.dims[:-1], weights.static_shape[1]]
+            and self._listed(node.input[1]) == [*rows.dims[:-1], weights.static_shape[1]]
         ):
             return [node]
         product = f"{node.output[0]}/product" if bias else node.output[0]
@@ -103,8 +102,10 @@ class _Folding:
 
     def folds(self, node: onnx.NodeProto) -> bool:
         """Whether a constant has taken its place. It must see the nodes in their order."""
-        if op_of(node) == "Reshape" and len(node.input) == 2:
+        if op_of(node) == "Reshape" and len(node.input) == 2 and not self._repeats_heads(node):
             self._state_shape(node)
+        if op_of(node) == "Where":
+            self._drop_guard(node)
         self._infer(node)
         if op_of(node) in ("Expand", "Reshape", "Shape"):
             self._draft.assumed[node.input[0]] = self._values[node.input[0]].dims or ()
@@ -119,12 +120,47 @@ class _Folding:
             self._add_constant(name, sizes)
         return is_constant
 
-    def _add_constant(self, name: str, sizes: Sizes) -> None:
+    def _add_constant(self, name: str, sizes: NDArray[Any]) -> None:
         array = sizes.astype(np.int64)
         self._constants[name] = numpy_helper.from_array(array, self._draft.constant(name, array))
         self._values[name] = Value(
             name, helper.make_tensor_type_proto(TensorProto.INT64, array.shape)
         )
+
+    def _made_by(self, name: str, op: str) -> onnx.NodeProto | None:
+        node = self._makers.get(name)
+        return node if node and op_of(node) == op and len(node.input) == 2 else None
+
+    def _listed(self, name: str) -> list[Any]:
+        return list(self._sizes.get(name, np.array([])).flat)
+
+    def _drop_guard(self, node: onnx.NodeProto) -> None:
+        """Exporters replace each -1 in an Expand's shape, even where there is none."""
+        test, sizes = self._made_by(node.input[0], "Equal"), self._listed(node.input[2])
+        is_guard = (
+            test and test.input[0] == node.input[2] and {*self._listed(test.input[1])} == {-1}
+        )
+        is_alike = self._values[node.input[2]].dims == self._values[node.output[0]].dims
+        if is_guard and is_alike and sizes and -1 not in sizes:
+            node.CopyFrom(helper.make_node("Identity", node.input[2:], node.output))
+
+    def _repeats_heads(self, node: onnx.NodeProto) -> bool:
+        """Where queries share keys, each head is unsqueezed, expanded and reshaped: a Gather."""
+        expand = self._made_by(node.input[0], "Expand")
+        unsqueeze = expand and self._made_by(expand.input[0], "Unsqueeze")
+        if not (expand and unsqueeze and self._listed(unsqueeze.input[1]) == [2]):
+            return False
+        dims, expanded = self._values[unsqueeze.input[0]].dims or (), self._listed(expand.input[1])
+        if len(dims) != 4 or [*expanded[:2], *expanded[3:]] != list(dims):
+            return False
+        (batch, heads, *rest), copies = dims, expanded[2]
+        if isinstance(heads, str | None) or isinstance(copies, str) or copies < 1:
+            return False
+        if self._listed(node.input[1]) != [batch, heads * copies, *rest]:
+            return False
+        self._add_constant(picks := f"{node.output[0]}/heads", np.arange(heads).repeat(copies))
+        node.CopyFrom(helper.make_node("Gather", [unsqueeze.input[0], picks], node.output, axis=1))
+        return True
 
     def _state_shape(self, node: onnx.NodeProto) -> None:
         """In a Reshape's shape, 0 stands for the size that the axis has."""

@@ -144,8 +144,14 @@ class Pointer:
 
     def in_words(self, per_word: int) -> Pointer:
         """The same address, counting in words of so many elements from there."""
-        address = self.builder.let(tirx.reinterpret("int64", self.address()))
-        return self.builder._pointer_at(address, self.dtype, per_word)
+        return self.builder._pointer_at(self.builder.let(self.integer()), self.dtype, per_word)
+
+    def integer(self) -> Expr:
+        return tirx.reinterpret("int64", self.address())
+
+    def is_aligned(self) -> Expr:
+        """To a vector of floats."""
+        return self.builder.let(equal(remainder(self.integer(), 4 * self.builder.lanes), 0))
 
     def __getitem__(self, position: Expr) -> Expr:
         return self.builder.let(tirx.BufferLoad(self.buffer, [(self + position)._elements(1)]))
@@ -168,6 +174,23 @@ class Pointer:
             self.builder.emit(tirx.BufferStore(self.buffer, vector, [elements]))
         else:
             self.builder.intrinsic("masked.store", None, vector, self.address(), mask)
+
+    def store_words(self, elements: Expr) -> None:
+        """Any whole number of them."""
+        words = word_parts(str(elements.ty.dtype))[1] // self.per_word
+        self.builder.emit(tirx.BufferStore(self.buffer, elements, [self._elements(words)]))
+
+    def stream(self, floats: Expr) -> None:
+        """An aligned store that passes the caches by. `Builder.end_streams` must follow."""
+        b = self.builder
+        vector = f"<{b.lanes} x float>"
+        b._helpers["stream"] = f"""define i32 @stream(i64 %address, {vector} %x) {{
+            %place = inttoptr i64 %address to ptr
+            store {vector} %x, ptr %place, align {4 * b.lanes}, !nontemporal !0
+            ret i32 0
+        }}
+        !0 = !{{i32 1}}"""
+        b.emit(tirx.Evaluate(tirx.call_extern("int32", "stream", self.integer(), floats)))
 
     def prefetch(self, *, to_write: bool = False, cache_level: int = 1) -> None:
         access, locality, data = (
@@ -223,6 +246,7 @@ class Builder:
         self._state = self._parameter("int64")  # whether it declines, and the scratch's tag
         self._scratch = tirx.Var("scratch", "int64")  # an address, on a cache line
         self._scratch_bytes: Expr = 0
+        self._shared_bytes: Expr = 0
         self._launch_ends = 0  # the position of the statement that states the scratch's size
         self.task = tirx.Var("task", "int64")
 
@@ -258,8 +282,20 @@ class Builder:
         return self._pointer_at(start, *word_parts(word))
 
     def either(self, condition: Expr, yes: Pointer, no: Pointer) -> Pointer:
-        addresses = (tirx.reinterpret("int64", pointer.address()) for pointer in (yes, no))
-        return self._pointer_at(self.let(choose(condition, *addresses)), yes.dtype, yes.per_word)
+        address = self.let(choose(condition, yes.integer(), no.integer()))
+        return self._pointer_at(address, yes.dtype, yes.per_word)
+
+    def share(self, floats: Expr) -> Pointer:
+        """Memory that all tasks see. Call it once, before `launch`.
+
+        Unless it is empty, one more task runs when all the others have ended.
+        """
+        self._shared_bytes = self.let(divide_up(floats, LINE) * LINE_BYTES)
+        return self._pointer_at(self._tensors[len(self._dtypes)], "float32", 1)
+
+    def end_streams(self) -> None:
+        if self.isa.architecture == "x86_64":  # Elsewhere they are ordered as other stores are.
+            self.intrinsic("x86.sse.sfence", None)
 
     def any_lane(self, condition: Expr) -> Expr:
         return self.intrinsic("vector.reduce.or", "bool", condition)
@@ -444,7 +480,7 @@ class Builder:
             self._launch[0] = tasks
             for number, name in enumerate(self.outputs):
                 for position, value in enumerate([len(shapes[name]), *shapes[name]]):
-                    self._launch[3 + number * (1 + MAX_RANK) + position] = value
+                    self._launch[4 + number * (1 + MAX_RANK) + position] = value
         self._launch_ends = len(self._blocks[0])
 
     def claim_scratch(self, block: Expr) -> Expr:
@@ -459,6 +495,7 @@ class Builder:
         with self.when(self.task < 0):  # Only now is all scratch memory allocated.
             self._launch[1] = self._scratch_bytes
             self._launch[2] = int(self.sums_products and not self.needs_denormals)
+            self._launch[3] = self._shared_bytes
             self._return()
         body = self._blocks[0]
         body.insert(self._launch_ends, body.pop())

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
     Pointer,
     all_of,
+    choose,
     divide,
     divide_up,
     dot,
     equal,
+    index,
     least,
     remainder,
     strides_of,
@@ -27,7 +30,7 @@ class Destination:
     order: tuple[int, ...] = ()  # as the Transpose states it, if there is one
     head: int = 0  # A Reshape first cuts the last axis into heads of this size.
     copies_zeros: bool = True  # Its shape's 0 stands for the size that the axis had.
-    parts: int = 1  # A Split cuts the last axis into so many outputs, each of whole vectors.
+    parts: tuple[int, ...] = ()  # A Split cuts the last axis into these widths, of whole vectors.
 
     @property
     def scatters(self) -> bool:
@@ -36,8 +39,9 @@ class Destination:
 
     def bind(self, b: Builder, shape: Sequence[Expr]) -> BoundDestination:
         """For the tensor `output`. The Reshape's shape is the input `reshape`."""
-        if self.parts > 1:
-            shape = [*shape[:-1], shape[-1] // self.parts]
+        if self.parts:  # The strides count rows, as each output has its own width.
+            rows = [*strides_of(b, shape[:-1]), 1]
+            return BoundDestination(self, b, b.tensor("output"), list(shape), rows)
         if self.head:
             *outer, last = shape
             cut = [*outer, b.let(divide(last, self.head)), self.head]
@@ -59,20 +63,20 @@ class BoundDestination:
     shape: list[Expr]
     strides: list[Expr]  # for the axes of the kernel's result
 
-    def part_of(self, column: Expr) -> tuple[Pointer, Expr]:
-        """The output that has a column of the result, and the column there."""
+    def part_of(self, column: Expr) -> tuple[Pointer, Expr, Expr]:
+        """The output that has a column of the result, the column there, and its strides' unit."""
         b, output, parts = self.b, self.output, self.destination.parts
-        if parts == 1:
-            return output, column
-        part, column = b.split(column, [parts, self.shape[-1]])
-        for number, name in enumerate(b.outputs[1:], 1):
-            output = b.either(equal(part, number), b.tensor(name), output)
-        return output, column
+        first, width = 0, parts[0] if parts else 1
+        for name, start, own in zip(b.outputs[1:], accumulate(parts), parts[1:], strict=False):
+            is_reached = b.let(index(column) >= start)
+            output = b.either(is_reached, b.tensor(name), output)
+            first, width = (b.let(choose(is_reached, *x)) for x in ((start, first), (own, width)))
+        return output, column - first, width
 
     def at(self, place: Sequence[Expr]) -> Pointer:
-        (output, column), head = self.part_of(place[-1]), self.destination.head
+        (output, column, unit), head = self.part_of(place[-1]), self.destination.head
         columns = [divide(column, head), remainder(column, head)] if head else [column]
-        return output.at(dot([*place[:-1], *columns], self.strides))
+        return output.at(dot([*(i * unit for i in place[:-1]), *columns], self.strides))
 
     def store(self, target: Pointer, vector: Expr, mask: Expr) -> None:
         b = self.b

@@ -13,6 +13,7 @@ from collage.kernels.codegen.builder import (
     blocked_strides,
     dot,
     equal,
+    least,
     strides_of,
 )
 from collage.kernels.codegen.program import evaluate
@@ -30,6 +31,7 @@ class Access:
     is_large: bool  # as the result, in the samples
     is_one_pixel: bool = False  # It comes in the plain layout, and is read as if it were blocked.
     flat_axes: tuple[int, ...] = ()  # of size 1 in every call, so that no code steps along them
+    may_be_longer: bool = False  # than the result, along the last axis. The rest is not read.
 
     def sizes(self, b: Builder, rank: int) -> list[Expr]:
         """Its sizes in this call, behind ones up to `rank`."""
@@ -60,9 +62,10 @@ class Epilogue:
         strides = []
         for access in self.operands:
             sizes = access.sizes(b, len(shape))
-            pairs = zip(sizes, shape, strict=True)
+            read = [*sizes[:-1], least(sizes[-1], shape[-1])] if access.may_be_longer else sizes
+            pairs = zip(read, shape, strict=True)
             b.require(*(any_of(equal(size, 1), equal(size, full)) for size, full in pairs))
-            b.require(equal(sizes[axis], shape[axis] if access.varies else 1))
+            b.require(equal(read[axis], shape[axis] if access.varies else 1))
             if access.is_one_pixel:
                 b.require(*(equal(size, 1) for size in sizes[2:]))
             plain = strides_of(b, sizes, broadcast=True)

@@ -54,16 +54,17 @@ class Part:
 
 @dataclass(frozen=True)
 class Cut:
-    """A Reshape of the last axis into several. Its shape is the input `stated`."""
+    """A Reshape of the last axis into several. Its shape is the input `stated`, if any."""
 
     sizes: tuple[int, ...]
-    stated: str
-    copies_zeros: bool
+    stated: str = ""
+    copies_zeros: bool = True
 
     def of(self, b: Builder, view: Strided) -> Strided:
         *outer, last = view.sizes
         b.require(equal(last, prod(self.sizes)))
-        require_stated(b, self.stated, [*outer, *self.sizes], len(outer) * self.copies_zeros)
+        if self.stated:
+            require_stated(b, self.stated, [*outer, *self.sizes], len(outer) * self.copies_zeros)
         inner = [view.strides[-1] * stride for stride in strides_of(b, self.sizes)]
         return Strided(view.start, [*outer, *self.sizes], [*view.strides[:-1], *inner])
 

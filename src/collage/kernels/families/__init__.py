@@ -3,9 +3,11 @@
 from collage.kernels.families import (
     attention,
     bottleneck,
+    cached,
     chain,
     conv,
     depthwise,
+    nbits,
     product,
     quantized,
     recurrent,
@@ -13,4 +15,4 @@ from collage.kernels.families import (
 )
 
 _MODULES = attention, product, conv, depthwise, bottleneck, quantized, recurrent, shapes, chain
-FAMILIES = [*(module.FAMILY for module in _MODULES), product.SIBLINGS]
+FAMILIES = [*(module.FAMILY for module in _MODULES), product.SIBLINGS, cached.FAMILY, nbits.FAMILY]

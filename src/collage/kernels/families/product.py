@@ -10,6 +10,7 @@ The family `siblings` offers several products of one input as one. Both have the
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -25,7 +26,7 @@ from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.product.direct import PixelRows
-from collage.kernels.codegen.product.packed import Output, PackedRows, schedule_for
+from collage.kernels.codegen.product.packed import WHOLE_PANELS, Output, PackedRows, schedule_for
 from collage.kernels.codegen.product.planar import PlanarProduct
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.codegen.product.schemes import MOST_UNEVEN, STORED_WEIGHTS
@@ -57,7 +58,12 @@ from collage.kernels.matching.product import (
     prologue_of,
     sides_of,
 )
-from collage.kernels.matching.rungs import channels_for, row_operands, weight_operands
+from collage.kernels.matching.rungs import (
+    channels_for,
+    grouped_operands,
+    row_operands,
+    weight_operands,
+)
 from collage.kernels.matching.siblings import as_one_product, sibling_offers
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import is_dense, micro_kernel_for
@@ -117,6 +123,11 @@ def _packed_gemm(
     source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue)
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
     schedule = schedule_for(tile, isa.lanes, is_paired=micro_kernel.is_paired)
+    if micro_kernel.is_grouped:
+        need(parts == 1 and not prologue, "only a plain product has weights in groups")
+        kernel = Gemm(source, Weights(depth, panels, WHOLE_PANELS), micro_kernel, tile, sink)
+        channels = channels_for(region.graph, node, knobs)
+        return kernel, grouped_operands(matrix, micro_kernel, width, isa.lanes, channels)
     if parts == 1:
         spare = panels * tile.vectors - ceil_div(columns, isa.lanes)
         # Three vectors seldom divide the columns.
@@ -186,16 +197,17 @@ def _siblings_call(region: Region, knobs: Knobs, target: Target) -> Call:
     rewritten, isa = as_one_product(region), target.instructions
     node, *bias, split = rewritten.nodes
     need(len(shape_of(node.reads[0])) >= 2, "its input is not a matrix")
-    need(shape_of(split.outputs[0])[-1] % isa.lanes == 0, "its columns do not fill vectors")
+    widths = tuple(shape_of(value)[-1] for value in split.outputs)
+    need(all(width % isa.lanes == 0 for width in widths), "its columns do not fill vectors")
     translation = Translation(result := node.outputs[0])
     for add in bias:  # The host's model lacks the joined row, so it is the kernel's own.
         translation.redefine(add.reads[1], translation.constant(add.reads[1].array()))
     epilogue = epilogue_of(translation, bias, result, split.reads[0])
-    sink = Output(matrix_of(node).shape[1], epilogue, Destination(parts=len(split.outputs)))
+    sink = Output(matrix_of(node).shape[1], epilogue, Destination(parts=widths))
     kernel, weights = _packed_gemm(rewritten, None, sink, knobs, isa)
     outputs = {f"output{number or ''}": value for number, value in enumerate(split.outputs)}
     inputs = {"input": node.reads[0], **weights, **translation.operands}
-    return Call(kernel, inputs, outputs, rewritten=rewritten)
+    return Call(replace(kernel, widths=widths), inputs, outputs, rewritten=rewritten)
 
 
 def _siblings_variants(region: Region, target: Target) -> Sequence[Knobs]:

@@ -12,6 +12,8 @@ from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.families.tuning import (
     core_knobs,
     direct_knobs,
+    grouped_knobs,
+    grouped_rungs,
     rungs_for,
     with_other_micro_kernels,
 )
@@ -151,7 +153,13 @@ def rung_variants(graph: Graph, node: Node, isa: Isa) -> Iterator[Knobs]:
         yield from (_planar(size.depth, isa, micro_kernel) for micro_kernel in rungs)
         return
     size = _size(node, depth, columns)
-    for micro_kernel, blocks in product(_rungs(size, isa), (1, 3)):
+    grouped = grouped_rungs(size, isa) if node.op != "Conv" else []
+    for micro_kernel in grouped:
+        (knobs,) = grouped_knobs(micro_kernel, isa)
+        yield {**knobs, "conditioned": int(node.name in graph.calibration)}
+    # Groups are finer than one step for a column, and as fast for a few rows.
+    others = [row for row in _rungs(size, isa) if row.rounds_rows or not grouped]
+    for micro_kernel, blocks in product(others, (1, 3)):
         conditioned = can_condition(graph, node, micro_kernel)
         yield {
             **_packed(size, isa, "packed", blocks, 0, micro_kernel),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
+from collage.kernels.codegen.gemm.scaling import RUN
 from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.product.direct import DirectOutput
@@ -14,6 +15,7 @@ from collage.kernels.sizes import ceil_div, round_up
 from collage.plan.machine import Isa
 
 _DIRECT_FLOATS = 40_000  # of a block's input, which should stay in the second-level cache
+_GROUPED_ROWS = 128
 
 
 def core_knobs(algorithm: str, micro_kernel: MicroKernel, tile: Tile) -> Knobs:
@@ -54,7 +56,23 @@ def rungs_for(size: Size, isa: Isa, *, are_weights_constant: bool = True) -> lis
         row
         for row in micro_kernels(isa).values()
         if row.rung and row.rank and row.rank(size) is not None
+        if not row.is_grouped
         if are_weights_constant or (row.rounds_rows and not row.unit.header)
+    ]
+
+
+def grouped_rungs(size: Size, isa: Isa) -> list[MicroKernel]:
+    """Only products of matrices have these."""
+    rows = (row for row in micro_kernels(isa).values() if row.is_grouped and row.rank)
+    return [
+        row for row in rows if row.rank and row.rank(size) is not None and size.depth % RUN == 0
+    ]
+
+
+def grouped_knobs(micro_kernel: MicroKernel, isa: Isa) -> list[Knobs]:
+    tile = micro_kernel.unit.tiles(isa)[0]
+    return [
+        {**core_knobs("packed", micro_kernel, tile), "block": round_up(_GROUPED_ROWS, tile.rows)}
     ]
 
 

@@ -11,13 +11,21 @@ from numpy.typing import NDArray
 from collage.graph.graph import Graph, Node
 from collage.kernels.codegen.gemm.balance import Balance, balance_of
 from collage.kernels.codegen.gemm.codes import Codes, Conditioning, codes_of
+from collage.kernels.codegen.gemm.grouped import GroupedUnit
+from collage.kernels.codegen.gemm.grouped_codes import (
+    GroupedCodes,
+    as_bfloat16,
+    grouped_codes,
+    in_panels,
+)
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.packer import Gather, Packer, along
+from collage.kernels.codegen.gemm.packer import Gather, Packer, along, sums_of
 from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.gemm.units import PairedUnit
 from collage.kernels.family import Constant, Knobs, Operand, Operands, Packed, Unsupported, need
 from collage.kernels.matching.weights import Matrix, is_dense
+from collage.kernels.sizes import round_up
 from collage.plan.accuracy import Channels
 
 # Of the mean spread. A channel that was silent in the samples may not stay so.
@@ -81,6 +89,49 @@ def weight_operands(
     }
     if channels:
         operands["conditioning"] = Constant(lambda: conditioning().table(lanes))
+    return operands
+
+
+def packed_bytes(
+    array: Callable[[], NDArray[Any]], micro: MicroKernel, width: int, column_axis: int
+) -> Packed:
+    """Codes in groups, as they are stored. Their other axes hold the depth."""
+    packer = Packer(micro)
+
+    def arrays() -> dict[str, NDArray[Any]]:
+        plain = array()
+        sizes = enumerate(plain.shape)
+        depths = [along(axis, plain.ndim, range(n)) for axis, n in sizes if axis != column_axis]
+        columns = along(column_axis, plain.ndim, range(round_up(plain.shape[column_axis], width)))
+        return packer.arrays(plain, Gather(sums_of(*depths), columns, width))
+
+    return Packed(packer.code("uint8"), arrays)
+
+
+def grouped_operands(
+    matrix: Matrix, micro: MicroKernel, width: int, lanes: int, channels: Channels | None
+) -> Operands:
+    depth, unit = matrix.shape[0], micro.unit
+    assert isinstance(unit, GroupedUnit)
+    need(depth % unit.group == 0, "its last group is not whole")
+    need(matrix.passes(_are_finite, in_parts=True), "some of its weights are not finite")
+    need(not channels or len(channels.means) == depth, "its calibration does not fit")
+
+    @cache
+    def conditioning() -> Conditioning | None:
+        return channels and _conditioning(matrix, matrix.panels(depth, [lanes]), channels, depth)
+
+    @cache
+    def codes() -> GroupedCodes:
+        return grouped_codes(matrix.array(), unit.bits, lanes, conditioning())
+
+    operands: dict[str, Operand] = {
+        "weights": packed_bytes(lambda: codes().weights, micro, width, column_axis=1),
+        "steps": Constant(lambda: in_panels(as_bfloat16(codes().steps), width), "uint16"),
+    }
+    if channels:
+        operands["biases"] = Constant(lambda: in_panels(codes().biases[None], width))
+        operands["conditioning"] = Constant(lambda: conditioning().table(lanes))  # type: ignore[union-attr]
     return operands
 
 

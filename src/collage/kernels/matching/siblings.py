@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from collage import rules
 from collage.graph.graph import Graph, Node, Value
@@ -20,6 +20,7 @@ from collage.graph.merge import united
 from collage.graph.region import Region
 from collage.graph.work import has_float_weights
 from collage.kernels.family import need, shape_of
+from collage.kernels.sizes import LINE
 from collage.plan.plan import Shape
 from collage.runtime.manifest import Argument
 
@@ -28,17 +29,16 @@ _MOST_SIBLINGS = 4
 
 @dataclass(frozen=True, eq=False)
 class _Joined(Value):
-    """Constants side by side, which are read only when they are needed. None stands for zeros."""
+    """Constants side by side, which are read only when they are needed. A number is so many zeros."""
 
-    parts: tuple[Value | None, ...] = ()
+    parts: tuple[Value | int, ...] = ()
 
     def array(self) -> NDArray[Any]:
-        zeros = np.zeros(shape_of(self)[-1] // len(self.parts), np.float32)
-        return np.concatenate([part.array() if part else zeros for part in self.parts], axis=-1)
+        arrays = [np.zeros(x, np.float32) if isinstance(x, int) else x.array() for x in self.parts]
+        return np.concatenate(arrays, axis=-1)
 
 
-def _joined(name: str, parts: Sequence[Value | None], shape: Shape) -> Value:
-    shape = (*shape[:-1], shape[-1] * len(parts))
+def _joined(name: str, parts: Sequence[Value | int], shape: Shape) -> Value:
     stub = TensorProto(data_type=TensorProto.FLOAT, dims=shape, data_location=TensorProto.EXTERNAL)
     kind = helper.make_tensor_type_proto(TensorProto.FLOAT, shape)
     return _Joined(name, kind, (shape,), stub, parts=tuple(parts))
@@ -62,7 +62,10 @@ def sibling_offers(scope: Region) -> Iterator[rules.Offer]:
             bias = _bias_of(graph, node)
             layer = Region.of(graph, [node.index, *([bias[0].index] if bias else [])])
             if layer.members <= scope.members:
-                groups[node.reads[0], node.reads[1].shape].append(layer)
+                depth, columns = shape_of(
+                    node.reads[1]
+                )  # One with ragged vectors spoils no others.
+                groups[node.reads[0], depth, columns % LINE and columns].append(layer)
     for layers in groups.values():
         for first in range(0, len(layers) - 1, _MOST_SIBLINGS):
             yield rules.Offer(united(layers[first : first + _MOST_SIBLINGS]))
@@ -75,10 +78,11 @@ def as_one_product(region: Region) -> Region:
     graph, products = region.graph, [node for node in region.nodes if node.op == "MatMul"]
     first, biases = products[0], [_bias_of(graph, node) for node in products]
     outputs = [(b[0] if b else node).outputs[0] for node, b in zip(products, biases, strict=True)]
-    shape, nodes = shape_of(first.reads[1]), list[Node]()
+    widths, nodes = [shape_of(node.reads[1])[1] for node in products], list[Node]()
+    shape = shape_of(first.reads[1])[0], sum(widths)
 
     def add(op: str, *inputs: Value, results: Sequence[Value] = (), **attributes: Any) -> Value:
-        observed = tuple((*own[:-1], shape[1] * len(products)) for own in outputs[0].observed)
+        observed = tuple((*own[:-1], shape[1]) for own in outputs[0].observed)
         kind = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
         results = results or [Value(f"{first.name}/joined {op}", kind, observed)]
         read, made = ([value.name for value in side] for side in (inputs, results))
@@ -89,10 +93,23 @@ def as_one_product(region: Region) -> Region:
     weights = _joined(f"{first.name}/weights", [node.reads[1] for node in products], shape)
     result = add("MatMul", first.reads[0], weights)
     if any(biases):
-        rows = [bias[1] if bias else None for bias in biases]
+        rows = [bias[1] if bias else width for bias, width in zip(biases, widths, strict=True)]
         result = add("Add", result, _joined(f"{first.name}/bias", rows, shape[1:]))
-    count = {"num_outputs": len(outputs)} if first.opset >= 18 else {}
-    add("Split", result, results=outputs, axis=len(shape_of(result)) - 1, **count)
+    axis, stated = (
+        len(shape_of(result)) - 1,
+        numpy_helper.from_array(np.array(widths), f"{first.name}/widths"),
+    )
+    if first.opset >= 13:
+        kind = helper.make_tensor_type_proto(TensorProto.INT64, stated.dims)
+        add(
+            "Split",
+            result,
+            Value(stated.name, kind, ((len(widths),),), stated),
+            results=outputs,
+            axis=axis,
+        )
+    else:
+        add("Split", result, results=outputs, axis=axis, split=widths)
     channels = graph.calibration.get(first.name)
     rewritten = replace(
         graph,

@@ -55,7 +55,7 @@ def codes_of(
         floats = gather.apply(plain, own)
         if conditioning:
             facts[:, 2, own] = conditioning.means @ floats
-            floats = _conditioned(floats, conditioning, lanes)
+            floats = conditioned(floats, conditioning, lanes)
         if spare := -depth % micro.depths_a_run:
             floats = np.pad(floats, [(0, 0), (0, spare), (0, 0)])
         facts[:, 0, own] = steps = _steps(floats, micro.scaling.weights)
@@ -75,7 +75,7 @@ def parity_signs(count: int) -> Floats:
     return np.array([(-1) ** number.bit_count() for number in range(count)], np.float32)
 
 
-def _conditioned(floats: Floats, conditioning: Conditioning, lanes: int) -> Floats:
+def conditioned(floats: Floats, conditioning: Conditioning, lanes: int) -> Floats:
     (size, distance), factors = rotation(conditioning.period, lanes), conditioning.factors
     signs = parity_signs(size)[np.arange(size)[:, None] & np.arange(size)]
     inverses = np.divide(1 / size, factors, np.zeros_like(factors), where=factors > 0)

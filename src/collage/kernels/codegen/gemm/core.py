@@ -105,12 +105,14 @@ class Gemm:
     micro_kernel: MicroKernel
     tile: Tile
     sink: Sink
+    widths: tuple[int, ...] = ()  # of the outputs, if the sink has several
 
     def emit(self, b: Builder) -> None:
         source = self.source.bind(b, self)
         sink = self.sink.bind(b, self, source)
         tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
-        b.launch(tasks.count, **dict.fromkeys(b.outputs, sink.shape))
+        shapes = [[*sink.shape[:-1], width] for width in self.widths] or [sink.shape]
+        b.launch(tasks.count, **dict(zip(b.outputs, shapes, strict=True)))
 
         share, macro_kernel = tasks.own(b), MacroKernel(b, self.micro_kernel, self.tile)
         with b.when(is_new := b.claim_scratch(share.block)):

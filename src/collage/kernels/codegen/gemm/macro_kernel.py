@@ -27,9 +27,10 @@ from collage.kernels.codegen.builder import (
     least,
 )
 from collage.kernels.codegen.gemm.balanced_rows import balanced_rows
+from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
-from collage.kernels.codegen.gemm.rounding import rounded_rows
+from collage.kernels.codegen.gemm.rounding import rounded_rows, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import PairedUnit, Scales, Tile, TileProduct
 from collage.kernels.codegen.vector import transpose
@@ -80,6 +81,10 @@ class MacroKernel:
     def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
         if isinstance(self.unit, PairedUnit):
             return balanced_rows(self.b, self.unit, self.tile, rows, is_new)
+        if isinstance(self.unit, GroupedUnit):
+            return self.unit.rounded(
+                self.b, rows, partial(row_reader, self.b, self.tile, rows, 0), is_new
+            )
         return rounded_rows(self.b, self.micro_kernel, self.tile, rows, is_new)
 
     def pack_panels(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
+from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
 from collage.kernels.codegen.gemm.units import PairedUnit, VectorUnit
@@ -59,6 +60,10 @@ class MicroKernel:
         return isinstance(self.unit, PairedUnit)
 
     @property
+    def is_grouped(self) -> bool:
+        return isinstance(self.unit, GroupedUnit)
+
+    @property
     def is_matrix(self) -> bool:
         return isinstance(self.unit, MatrixUnit)
 
@@ -97,6 +102,8 @@ class MicroKernel:
         """The words that are multiplied for a source's row of this many, with their padding."""
         if not self.rounds_rows:
             return depth
+        if isinstance(self.unit, GroupedUnit):
+            return depth // self.unit.group * self.unit.lines
         runs = (ceil_div if isinstance(depth, int) else divide_up)(depth, self.depths_a_run)
         return runs * (self.unit.header + self.unit.depth_step)
 

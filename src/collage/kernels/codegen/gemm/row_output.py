@@ -67,7 +67,8 @@ class RowOutput:
             column = b.let(panel * width + vector * b.lanes)
             mask = b.mask(0, self.columns - column) if self.columns % width else None
             here = self._place(origin, column)
-            targets.append(([self.destination.at(here), *self.epilogue.rows(here)], mask))
+            starts = [self.destination.at(here), *self.epilogue.rows(here)]
+            targets.append((starts, mask, self.destination.part_of(column)[2]))
         axis = 1 if self.blocked else -1
         to_next_panel = [b.let(width * own[axis]) for own in self.strides]
 
@@ -75,8 +76,9 @@ class RowOutput:
             offsets = [self.offsets[row * len(self.strides) + i] for i in range(len(self.strides))]
             with b.when(offsets[0] >= 0) if self.source.has_gaps else nullcontext():
                 stores = []
-                for value, (starts, mask) in zip(values, targets, strict=True):
-                    output, *operands = places = list(map(add, starts, offsets))
+                for value, (starts, mask, unit) in zip(values, targets, strict=True):
+                    own = [offsets[0] * unit, *offsets[1:]]
+                    output, *operands = places = list(map(add, starts, own))
                     for place in compress(map(add, places, to_next_panel), self.are_far):
                         place.prefetch(cache_level=2)
                     stores.append((output, self.epilogue.apply(value, operands, 0, mask), mask))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
+from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
@@ -45,7 +46,7 @@ def _fma_bfloat16(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
     return fma(b, x, from_bits(b, converted(weights, "int32") << integers(b, 16)), sums)
 
 
-def _fits_bfloat16(weights: NDArray[Any]) -> bool:
+def fits_bfloat16(weights: NDArray[Any]) -> bool:
     return not (weights.view(np.uint32) & 0xFFFF).any()
 
 
@@ -74,7 +75,7 @@ _BFLOAT16 = MicroKernel(
     VectorUnit(_fma_bfloat16),
     weights="uint16",
     round=_upper_half,
-    holds=_fits_bfloat16,
+    holds=fits_bfloat16,
     rank=_where_memory_is_the_limit,
 )
 _FLOAT16 = MicroKernel(
@@ -289,8 +290,32 @@ _RUNGS = [
     ),
 ]
 
+# Groups of 32 depths that each have a step are nearly as fast, and their weights can be narrower.
+
+
+def _signed_dot(b: Builder, weights: Expr, x: Expr, sums: Expr) -> Expr:
+    return _dot("aarch64.neon.sdot", b, reinterpreted(weights, "int8"), x, sums)
+
+
+def _grouped(bits: int, unit: GroupedUnit, isas: tuple[str, ...]) -> MicroKernel:
+    words = {"rows": "int8x4", "weights": "uint8x4", "rung": f"grouped{bits}"}
+    figures = {"rank": _for_few_rows, "speed": 3, "error": 2e4 * 2 ** (8 - bits)}
+    return MicroKernel(f"grouped{bits}", replace(unit, bits=bits), isas, **words, **figures)  # type: ignore[arg-type]
+
+
+_GROUPED = [
+    _grouped(bits, unit, isas)
+    for unit, isas, most in (
+        (GroupedUnit(_UINT8[0].unit.multiply_add), ("avx512vnni", "amx"), 8),
+        (GroupedUnit(_UINT8[1].unit.multiply_add), ("avxvnni",), 8),
+        (GroupedUnit(_signed_dot), ("neondot",), 7),
+        (GroupedUnit(_add_pairs, widen=_widen), ("avx2", "avx512"), 7),  # Eight would saturate.
+    )
+    for bits in (most, 6, 5, 4)
+]
+
 TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
-TABLE += [PAIRED, _WIDE_PAIRED, *_RUNGS]
+TABLE += [PAIRED, _WIDE_PAIRED, *_RUNGS, *_GROUPED]
 
 
 def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:

@@ -35,6 +35,7 @@ from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div
 
 _FETCHING_TILES = 12  # are enough to fetch the next piece whole
+WHOLE_PANELS = Schedule(0, _FETCHING_TILES // 2, cache_level=2)  # for weights in groups
 
 
 def schedule_for(tile: Tile, lanes: int, *, is_paired: bool = False) -> Schedule:
@@ -200,8 +201,8 @@ class BoundOutput:
 
     def prefetch(self, row: Expr, column: Expr, tile: Tile) -> None:
         """Ask for a tile's lines of the output and of residuals, so that they come meanwhile."""
-        b, columns = self.b, self.sink.columns // self.sink.destination.parts
-        output, column = self.destination.part_of(column)
+        b, (output, column, columns) = self.b, self.destination.part_of(column)
+        columns = columns if self.sink.destination.parts else self.sink.columns
         if self.blocked:
             pixels = self.grid[1] * self.grid[2]
             image, pixel = b.split(row, [0, pixels])
@@ -245,6 +246,7 @@ class BoundOutput:
         with b.runs(share.first, share.end, self.grid) as (place, first, count):
             places = [self._place(place, b.let(start + offset)) for offset in offsets]
             outputs = [destination.at(here) for here in places]
+            steps = [destination.strides[along] * destination.part_of(p[-1])[2] for p in places]
             operands = [self.epilogue.rows(here) for here in places]
 
             def finished(i: Expr, vector: int, mask: Expr) -> Expr:
@@ -263,7 +265,7 @@ class BoundOutput:
                         branches.enter_context(b.otherwise())
                     for i in b.unrolled(count, ceil_div(ways, together)):
                         for vector in b.in_groups(range(together), ways):
-                            target = outputs[vector] + i * destination.strides[along]
+                            target = outputs[vector] + i * steps[vector]
                             destination.store(target, finished(i, vector, mask), mask)
 
     def _place(self, row: Sequence[Expr], column: Expr) -> list[Expr]:

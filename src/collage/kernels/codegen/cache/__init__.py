@@ -1,0 +1,1 @@
+"""Attention over a cache of keys and values, for a decoder's steps and for its prompts."""

@@ -1,0 +1,206 @@
+"""Weights of four to eight bits, in groups of depths that each have a step of their own.
+
+The rows are rounded to bytes in the same groups. A group's products are added as integers, and
+then scaled into float totals. Codes are unsigned, and lie in planes of 8, 4, 2 and 1 bits:
+
+    weights   [panel][run of 32 depths][plane][line][a tile's width], each word four bytes
+    steps     [panel][group][a tile's width], in float32 or bfloat16. `zeros` are bytes, likewise.
+    a row     [group][its codes, in the order `depth_order`; its step; minus its offset]
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add, or_
+
+from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide, negated
+from collage.kernels.codegen.gemm.operands import Rows
+from collage.kernels.codegen.gemm.scaling import RUN
+from collage.kernels.codegen.gemm.units import Tile, TileProduct, VectorUnit
+from collage.kernels.codegen.tir import tirx
+from collage.kernels.codegen.vector import (
+    bits_of,
+    broadcast,
+    converted,
+    first_lane,
+    fma,
+    from_bits,
+    hadamard,
+    integers,
+    joined,
+    larger,
+    peak,
+    reduced,
+    select,
+    shuffle,
+    splat,
+    total,
+    unary,
+)
+from collage.plan.machine import Isa
+
+_WORDS = RUN // 4
+_FACTS = 2  # words behind a group of a row
+_WORDS_AHEAD = 1024  # that a few rows prefetch
+_NEGLIGIBLE, _HUGE = 1e-30, 1e30
+
+
+def planes_of(bits: int) -> list[tuple[int, int]]:
+    """Each one's width, and its lowest bit in a code."""
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [(width, sum(widths[:number])) for number, width in enumerate(widths)]
+
+
+def depth_order(bits: int) -> list[int]:
+    """Of a run. A line's low halves make one word and its high ones the next, as in MatMulNBits."""
+    return (
+        list(range(RUN)) if bits == 8 else [i // 8 * 8 + i % 4 * 2 + i // 4 % 2 for i in range(RUN)]
+    )
+
+
+@dataclass(frozen=True)
+class GroupedUnit(VectorUnit):
+    """`multiply_add` takes the unsigned weights first. With `widen`, it adds up in 16 bits."""
+
+    widen: Callable[[Builder, Expr, Expr], Expr] | None = field(default=None, repr=False)
+    bits: int = 8
+    group: int = RUN
+
+    @property
+    def lines(self) -> int:
+        """Of a panel, for one group."""
+        return self.bits * self.group // RUN
+
+    def tiles(self, isa: Isa) -> list[Tile]:
+        return [Tile(6, 2), Tile(4, 3)] if isa.registers >= 32 else [Tile(4, 2), Tile(3, 2)]
+
+    def multiply(self, b: Builder, work: TileProduct) -> None:
+        width = work.tile.vectors * b.lanes
+        # The other tensors are laid out as the weights are, with fewer lines.
+        first = b.let(divide(work.panel.offset, self.lines))
+        steps, zeros = (b.tensor(n).at(first) if b.has(n) else None for n in ("steps", "zeros"))
+        assert steps
+        starts = [splat(b, 0.0)] * work.tile.vectors
+        if b.has("biases"):
+            biases = b.tensor("biases").at(divide(first, work.iterations))
+            starts = [(biases + v * b.lanes).load() for v in range(work.tile.vectors)]
+        totals = {(row, v): b.variable(starts[v]) for row, v in work.cells}
+        with b.loop(work.iterations) as i:
+            work.prefetch(i)
+            lines, left = work.panel.at(i * self.lines * width), work.run(i).hoisted()
+            for word in range(0, self.lines * width * (work.streams > 1), lines.line):
+                (lines + _WORDS_AHEAD + word).prefetch()
+            (steps + i * width + _WORDS_AHEAD // 2).prefetch()
+            facts = [
+                left + row * work.strides[0] + self.group // 4 for row in range(work.tile.rows)
+            ]
+            offsets = [broadcast(b, tirx.reinterpret("int32", own[1])) for own in facts]
+            sums = self._group(
+                b, work, lines, left, [integers(b, 0)] * len(facts) if zeros else offsets
+            )
+            for v in range(work.tile.vectors):
+                step = (steps + i * width + v * b.lanes).load()
+                if steps.dtype == "uint16":
+                    step = from_bits(b, converted(step, "int32") << integers(b, 16))
+                zero = zeros and b.let(
+                    converted((zeros + i * width + v * b.lanes).load(), "float32")
+                )
+                for row, own in enumerate(facts):
+                    value = converted(sums[row][v], "float32")
+                    if zeros:
+                        value = fma(b, zero, converted(offsets[row], "float32"), value)
+                    factor = splat(b, tirx.reinterpret("float32", own[0]))
+                    totals[row, v].set(fma(b, value * factor, step, totals[row, v].get()))
+        work.finish(b, {cell: own.get() for cell, own in totals.items()})
+
+    def _group(
+        self, b: Builder, work: TileProduct, lines: Pointer, left: Pointer, starts: list[Expr]
+    ) -> list[list[Expr]]:
+        """Each row's and each vector's sums of codes."""
+        tile, width = work.tile, work.tile.vectors * b.lanes
+        sums = {(row, v): b.variable(starts[row]) for row, v in work.cells}
+        # So many words' pairs of products fit 16 bits.
+        together = min(_WORDS, 256 >> self.bits + 1) if self.widen else 1
+        with b.loop(self.group // RUN) as run:
+            for first in range(0, _WORDS, together):
+                empty = tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
+                parts = {cell: b.variable(empty) for cell in sums} if self.widen else sums
+                for word in range(first, first + together):
+                    starts_ = (
+                        lines + run * self.bits * width + v * b.lanes for v in range(tile.vectors)
+                    )
+                    codes = [self._codes(b, start, width, word) for start in starts_]
+                    for row in range(tile.rows):
+                        x = b.let(broadcast(b, left[row * work.strides[0] + run * _WORDS + word]))
+                        for v, own in enumerate(codes):
+                            parts[row, v].set(self.multiply_add(b, own, x, parts[row, v].get()))
+                for cell, own in sums.items() if self.widen else ():
+                    own.set(self.widen(b, parts[cell].get(), own.get()))
+        return [[sums[row, v].get() for v in range(tile.vectors)] for row in range(tile.rows)]
+
+    def _codes(self, b: Builder, lines: Pointer, width: int, word: int) -> Expr:
+        """One word of a run, for a vector of columns."""
+        if self.bits == 8:
+            return (lines + word * width).load()
+        fields = []
+        for size, lowest in planes_of(self.bits):
+            line, shift = divmod(word * size, 8)
+            x = bits_of(b, (lines + (lowest + line) * width).load())
+            x = (
+                x >> integers(b, shift - lowest)
+                if shift >= lowest
+                else x << integers(b, lowest - shift)
+            )
+            fields.append(x & integers(b, 0x01010101 * ((1 << size) - 1 << lowest)))
+        return b.let(tirx.reinterpret(f"uint8x{4 * b.lanes}", reduce(or_, fields)))
+
+    def rounded(
+        self,
+        b: Builder,
+        rows: Rows,
+        read: Callable[[Expr], Callable[[Expr, Expr], Expr]],
+        is_new: Expr,
+    ) -> Rows:
+        """As MatMulNBits rounds them. They are conditioned first if the kernel has that tensor."""
+        groups, words = rows.depth // self.group, self.group // 4 + _FACTS
+        codes = b.allocate("int8x4", rows.most * groups * words)
+        with nullcontext() if is_new is None else b.when(is_new), b.outlined():
+            with b.loop(rows.count) as row:
+                source = read(row)
+
+                def round_(group: Expr) -> Expr:
+                    depths = [group * self.group + i for i in range(0, self.group, b.lanes)]
+                    floats = _conditioned(b, [source(depth, None) for depth in depths], depths)
+                    return self._round(b, floats, codes.at((row * groups + group) * words))
+
+                sizes = reduced(b, map(round_, b.unrolled(groups, 2)), add, 0.0)
+                b.require(negated(b.any_lane(negated(sizes < splat(b, _HUGE)))))
+        own = Rows(lambda plane: codes, rows.count, rows.most, groups * self.lines, groups * words)
+        return replace(own, run=self.lines, run_stride=words, may_be_few=rows.may_be_few)
+
+    def _round(self, b: Builder, floats: list[Expr], target: Pointer) -> Expr:
+        """Gives a sum of their magnitudes, which shows NaN."""
+        sizes = [unary(b, "fabs", x) for x in floats]
+        largest = peak(b, reduce(lambda x, y: larger(b, x, y), sizes))
+        factor = select(b, largest > splat(b, _NEGLIGIBLE), splat(b, 127.0) / largest, 0.0)
+        whole = [b.let(converted(unary(b, "rint", x * factor), "int32")) for x in floats]
+        count = RUN // b.lanes
+        for run in range(self.group // RUN):
+            in_bytes = b.let(converted(joined(b, whole[run * count :][:count]), "int8"))
+            (target + run * _WORDS).store_words(shuffle(b, [in_bytes], depth_order(self.bits)))
+        zero = 1 if b.has("zeros") else 1 << self.bits - 1
+        facts = largest / splat(b, 127.0), total(b, sum(whole[1:], whole[0])) * integers(b, -zero)
+        for number, fact in enumerate(facts):
+            target[self.group // 4 + number] = tirx.reinterpret("int8x4", first_lane(b, fact))
+        return sum(sizes[1:], sizes[0])
+
+
+def _conditioned(b: Builder, floats: list[Expr], depths: list[Expr]) -> list[Expr]:
+    if not b.has("conditioning"):
+        return floats
+    pairs = (b.tensor("conditioning") + 2 * depth for depth in depths)
+    centred = [
+        fma(b, x, own.load(), (own + b.lanes).load()) for x, own in zip(floats, pairs, strict=True)
+    ]
+    return hadamard(b, centred, 1)
