@@ -56,7 +56,10 @@ class Tvm(FamilyBackend):
         return [()] if offer.label == BODIES else super().variants(offer)
 
     def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
-        return [] if offer.label == BODIES else super()._rungs(offer)
+        if offer.label != BODIES:
+            return super()._rungs(offer)
+        bodies = offer.region.graph.bodies_of(offer.region.nodes[0])
+        return [(("rung", "by_layer"),)] * any(body.is_lowered for body in bodies)
 
     def call(self, candidate: Candidate) -> Call:
         from collage.kernels.codegen.reorder import Reorder

@@ -85,6 +85,8 @@ def _rearrangements(stored: Shape, wanted: Shape) -> Iterator[list[Move]]:
             range(0, stored[axis] - size + 1, step) if step == size or not step % LINE else ()
         ):
             yield [Move("Gather", range(start, start + size), axis)]
+    if len(wanted) == 2 and stored == wanted[::-1]:  # Weights are tied.
+        yield [Move("Transpose", (1, 0))]
     if len(wanted) == 4 and max(differing, default=0) < 2:
         crop = [Move("Gather", range(wanted[axis]), axis) for axis in differing]
         for block in (own for own in _BLOCKS if stored[0] == round_up(wanted[0], own)):

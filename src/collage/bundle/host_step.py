@@ -14,6 +14,7 @@ from collage.bundle.layouts import (
     pool_channels_last,
     without_repeated_reorders,
 )
+from collage.bundle.sharing import share_weights
 from collage.graph.extract import whole_model
 from collage.graph.fused import fused_again
 from collage.graph.graph import in_order, nested_nodes, subgraphs
@@ -64,6 +65,7 @@ def write_with_kernels(
     constants, library = Constants(path.with_name(f"{path.name}.kernels")), linked.library
     model = _with_kernels(model, kernels, linked, constants)
     tensors, folder = constants.tensors, kernels[0].region.graph.folder
+    share_weights(model.graph, constants, folder)
     # They pass the optimiser as inputs, so that it neither copies them nor has them packed.
     model.graph.input.extend(
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors.values()

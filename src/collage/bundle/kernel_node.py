@@ -29,26 +29,37 @@ class Constants:
     def __init__(self, path: Path) -> None:
         self._file = WeightFile(path)
         self.tensors: dict[str, onnx.TensorProto] = {}
+        self._by_contents: dict[str, onnx.TensorProto] = {}
 
     def add(self, array: NDArray[Any]) -> str:
-        array = np.asarray(array, order="C")
-        if (name := _name_of(array)) not in self.tensors:
-            self.tensors[name] = self._file.add(name, array)
-        return name
+        return self._tensor(array, may_add=True)
+
+    def twin(self, array: NDArray[Any]) -> onnx.TensorProto | None:
+        """A tensor of these numbers, if they are stored. A packer may store floats as halves."""
+        if array.dtype == np.float32 and _are_halves(array.flat[:64]) and _are_halves(array):
+            return self.twin(array.astype(np.float16)) or self.tensors.get(self._tensor(array))
+        return self.tensors.get(self._tensor(array))
 
     def holding(self, array: NDArray[Any]) -> onnx.TensorProto:
-        """A tensor of these numbers. A packer may have stored floats as halves."""
-        if array.dtype == np.float32:
-            with np.errstate(over="ignore"):
-                halves = array.astype(np.float16, order="C")
-            if np.array_equal(halves, array) and (name := _name_of(halves)) in self.tensors:
-                return self.tensors[name]
-        return self.tensors[self.add(array)]
+        return self.twin(array) or self.tensors[self.add(array)]
+
+    def _tensor(self, array: NDArray[Any], *, may_add: bool = False) -> str:
+        """Its name. Large ones that differ only in their shapes share their bytes."""
+        array = np.asarray(array, order="C")
+        contents = digest(array.dtype, hashlib.sha256(array.ravel().data).digest())
+        name, same = f"collage/{digest(contents, array.shape)}", self._by_contents.get(contents)
+        if name not in self.tensors and same and same.external_data:
+            self.tensors[name] = own = onnx.TensorProto()
+            own.CopyFrom(same)
+            own.name, own.dims[:] = name, array.shape
+        elif name not in self.tensors and may_add:
+            self.tensors[name] = self._by_contents[contents] = self._file.add(name, array)
+        return name
 
 
-def _name_of(array: NDArray[Any]) -> str:
-    contents = hashlib.sha256(array.ravel().data).digest()
-    return f"collage/{digest(array.dtype, array.shape, contents)}"
+def _are_halves(floats: NDArray[Any]) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(floats.astype(np.float16), floats)
 
 
 def kernel_name(region: Region) -> str:

@@ -80,9 +80,11 @@ class _Stored:
     def derived(
         self, wanted: Mapping[str, TensorProto], folder: Path, copies: Sequence[TensorProto]
     ) -> dict[str, list[onnx.NodeProto]]:
-        """The nodes that make each from a stored tensor, where some do. `copies` are spoken for."""
+        """The nodes that make each from a stored tensor. `copies` may serve again, transposed."""
         taken = set(map(id, copies))
-        free = [t for alike in self._alike.values() for t in alike if id(t) not in taken]
+        turned = {tuple(tensor.dims[::-1]) for tensor in wanted.values()}
+        every = (tensor for alike in self._alike.values() for tensor in alike)
+        free = [t for t in every if id(t) not in taken or tuple(t.dims) in turned]
         arrays = [read_tensor(tensor, self._folder) for tensor in free] if wanted else []
         found = {}
         for name, tensor in wanted.items():

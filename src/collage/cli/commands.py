@@ -20,6 +20,7 @@ from collage.errors import InputError
 from collage.files import check_file_destination, replacing
 from collage.pipeline import api
 from collage.pipeline.bench import bench
+from collage.pipeline.genai import GenaiFolder, optimize_folder
 from collage.pipeline.options import Keywords
 from collage.pipeline.result import Result
 from collage.pipeline.store import Skipped, optimize_store
@@ -30,7 +31,7 @@ from collage.report import sections, terminal
 from collage.report.explanation import explain, explain_node
 from collage.report.ledger import Ledger
 from collage.report.page import write_page
-from collage.report.summary import of_race
+from collage.report.summary import EXEC, GENAI, LOAD, of_race
 from collage.report.text import counted, duration, printable
 from collage.store.folder import Store
 
@@ -64,6 +65,10 @@ def _optimize(arguments: Namespace) -> Outcome:
         raise InputError(
             f"{arguments.model} is not a store, so the bundle needs a name: add -o model.collage."
         )
+    if GenaiFolder.is_at(arguments.model):
+        folder, keywords = GenaiFolder.open(arguments.model), _keywords(arguments)
+        result = optimize_folder(folder, arguments.output, fallback=arguments.fallback, **keywords)
+        return _optimized(result, arguments.output, GENAI)
     check_destination(arguments.output)
     result = api.optimize(arguments.model, **_keywords(arguments))
     result.save(arguments.output, fallback=arguments.fallback)
@@ -81,7 +86,7 @@ def _optimize_store(arguments: Namespace) -> Outcome:
             warnings.warn(printable(f"{own.name} gets no bundle. {own.reason}"), stacklevel=1)
             documents.append({"model": own.name, "error": own.reason})
             continue
-        document, show = _optimized(own.result, own.path, in_store=True)
+        document, show = _optimized(own.result, own.path, EXEC)
         documents.append({"model": own.name, **document})
         count += 1
         if not arguments.json:  # The next one takes minutes.
@@ -92,12 +97,12 @@ def _optimize_store(arguments: Namespace) -> Outcome:
     return documents, lambda: print(f"\nOptimised {count} of {counted(len(documents), 'model')}.")
 
 
-def _optimized(result: Result, path: Path, *, in_store: bool = False) -> Outcome:
+def _optimized(result: Result, path: Path, usage: str = LOAD) -> Outcome:
     comparison = result.comparison
     assert comparison is not None
 
     def show() -> None:
-        terminal.print_summary(of_race(comparison, result.plan, in_store=in_store), result.notes)
+        terminal.print_summary(of_race(comparison, result.plan, usage=usage), result.notes)
         terminal.print_comparison(comparison, result.notes)
         terminal.print_frontier(result.plan)
         terminal.print_shares(result.plan)

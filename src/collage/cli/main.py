@@ -131,7 +131,9 @@ def _parser() -> argparse.ArgumentParser:
         "search, confirm and build a bundle, or one for each model of a store",
         "model.onnx --inputs sample.npz -o model.collage",
     )
-    optimize.add_argument("model", type=Path, metavar="MODEL|STORE")
+    optimize.add_argument(
+        "model", type=Path, metavar="MODEL|STORE", help="or a folder of onnxruntime-genai's"
+    )
     optimize.add_argument("-o", "--output", type=Path, metavar="BUNDLE", help="needed for a model")
     for name, purpose in [
         ("record", "run a Python program, and keep its models with samples of their inputs"),

@@ -123,7 +123,8 @@ def _nudge_quantizers(graph: onnx.GraphProto) -> None:
     """
     nodes = [helper.make_node("Constant", [], ["collage/rounding"], value=_ROUNDING)]
     for number, node in enumerate(graph.node):
-        if node.op_type == "DynamicQuantizeLinear":
+        is_in_bytes = any(own.name == "accuracy_level" and own.i == 4 for own in node.attribute)
+        if node.op_type == "DynamicQuantizeLinear" or is_in_bytes:
             nudged = f"collage/nudged{number}"
             nodes.append(helper.make_node("Mul", [node.input[0], "collage/rounding"], [nudged]))
             node.input[0] = nudged

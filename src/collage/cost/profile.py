@@ -6,12 +6,14 @@ the model, in turns with the plain model. These functions run in a worker.
 """
 
 import json
+import math
 import re
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from collage.bundle.host_step import NAME_END, write_optimized
 from collage.bundle.kernel_node import kernel_name
 from collage.bundle.layouts import is_own_reorder
 from collage.bundle.steps import Toolchain, write_steps
+from collage.cost.timing import one_pass, weight_of
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model
 from collage.graph.fused import with_layers_apart
@@ -63,7 +66,7 @@ def profile_host(graph: Graph, samples: Sequence[Feeds], threads: int) -> list[f
     plain = ort.open_session(path, _options(threads, None), custom_ops_in(graph.folder))
     profiled = _Profiled(path, threads, None)
     totals = _take_turns([plain, profiled.session], samples)[0]
-    times = np.median(profiled.finish(graph, [], len(samples)).times, axis=0)
+    times = np.median(profiled.finish(graph, [], samples).times, axis=0)
     # Profiling slows the model a little, so only the proportions are its.
     return list(map(float, times * np.median(totals) / max(times.sum(), 1e-9)))
 
@@ -85,9 +88,9 @@ def profile_kernels(
         ]
         _take_turns([side.session for side in sides], samples)
         regions = [candidate.region for candidate in kernels]
-        before = sides[0].finish(graph, [], len(samples))
+        before = sides[0].finish(graph, [], samples)
         replacing = [candidate.region for candidate in kernels if not candidate.bodies]
-        after = sides[1].finish(graph, replacing, len(samples))
+        after = sides[1].finish(graph, replacing, samples)
     replaced = {index for region in regions for index in region.indices}
     fused_with = {index: group for group in before.groups for index in group}
     shares = []
@@ -117,15 +120,10 @@ def _options(threads: int, library: Path | None) -> Any:
 def _take_turns(sessions: Sequence[ort.HostSession], samples: Sequence[Feeds]) -> Times:
     """The seconds of each session in each round, after one round to warm up."""
     times: list[list[float]] = []
-    while len(times) <= _ROUNDS.start or (
-        len(times) < _ROUNDS.stop and np.sum(times[1:]) < _SECONDS
-    ):
-        times.append([])
-        for session in sessions:
-            start = time.perf_counter()
-            for feeds in samples:
-                session.run(None, feeds)
-            times[-1].append(time.perf_counter() - start)
+    end = math.inf
+    while len(times) <= _ROUNDS.start or (len(times) < _ROUNDS.stop and time.monotonic() < end):
+        times.append([one_pass(partial(session.run, None), samples) for session in sessions])
+        end = min(end, time.monotonic() + _SECONDS)
     return np.array(times[1:]).T
 
 
@@ -145,19 +143,20 @@ class _Profiled:
         options.profile_file_prefix = str(path.with_name(f"profile{id(self)}"))
         self.session = host_session(model, path.parent, options)
 
-    def finish(self, graph: Graph, kernels: Sequence[Region], samples: int) -> _Profile:
+    def finish(self, graph: Graph, kernels: Sequence[Region], samples: Sequence[Feeds]) -> _Profile:
         path = Path(self.session.end_profiling())
         durations = defaultdict(list)
         for event in json.loads(path.read_bytes().decode(errors="replace"), strict=False):
             if found := re.fullmatch(r"collage(\d+)_kernel_time", event["name"]):
                 durations[int(found[1])].append((event["dur"] + 0.5) * 1e-6)  # It rounds down.
         path.unlink()
-        rounds = max(map(len, durations.values()), default=2 * samples) // samples - 1
+        count, counts = len(samples), list(map(weight_of, samples))
+        rounds = max(map(len, durations.values()), default=2 * count) // count - 1
         times = np.zeros((rounds, len(graph.nodes)))
         groups = self._origins(graph, kernels)
         for position, indices in enumerate(groups):
             if indices and position in durations:
-                seconds = np.reshape(durations[position], (-1, samples)).sum(axis=1)[1:]
+                seconds = np.reshape(durations[position], (-1, count))[1:] @ counts
                 weights = np.array([operations(graph.nodes[index]) + 1 for index in indices])
                 times[:, indices] += np.outer(seconds, weights / weights.sum())
         return _Profile(times, groups)

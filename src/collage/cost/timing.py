@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 from collage.graph.graph import Graph
 from collage.runtime.ort import Feeds
@@ -25,8 +26,22 @@ class Ratio:
     high: float
 
 
+class Weighted(dict[str, Any]):
+    """A sample whose time counts so many times. The weights of all samples have a mean of 1."""
+
+    def __init__(self, feeds: Feeds, weight: float) -> None:
+        super().__init__(feeds)
+        self.weight = weight
+
+
+def weight_of(feeds: Feeds) -> float:
+    return feeds.weight if isinstance(feeds, Weighted) else 1.0
+
+
 def representatives(graph: Graph, samples: Sequence[Feeds]) -> list[Feeds]:
     """The few samples that are timed. Each stands for an equal part of all, ordered by size."""
+    if isinstance(samples[0], Weighted):
+        return sorted(samples, key=weight_of)
     shapes = [v.observed for v in graph.values.values() if len(v.observed) == len(samples)]
     sizes = [sum(math.prod(seen[i]) for seen in shapes) for i in range(len(samples))]
     order = sorted(range(len(samples)), key=sizes.__getitem__)
@@ -39,7 +54,7 @@ def race(
 ) -> dict[str, list[float]]:
     """For each contender, the seconds of one pass over the samples in each round."""
     end = time.monotonic() + seconds
-    first_passes = [_one_pass(run, samples) for run in contenders.values()]
+    first_passes = [one_pass(run, samples) for run in contenders.values()]
     is_brief = min(first_passes) < 4 * _TURN_SECONDS
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order, shuffler = list(contenders), random.Random(0)
@@ -51,18 +66,20 @@ def race(
             _wait_for_idle_threads()
             if is_brief:  # Refill the caches that the others have emptied.
                 contenders[name](samples[-1])
-            passes = [_one_pass(contenders[name], samples)]
+            passes = [one_pass(contenders[name], samples)]
             while sum(passes) < _TURN_SECONDS and len(passes) < 100:
-                passes.append(_one_pass(contenders[name], samples))
+                passes.append(one_pass(contenders[name], samples))
             times[name].append(median(passes))
     return times
 
 
-def _one_pass(run: Run, samples: Sequence[Feeds]) -> float:
-    start = time.perf_counter()
+def one_pass(run: Run, samples: Sequence[Feeds]) -> float:
+    seconds = 0.0
     for feeds in samples:
+        start = time.perf_counter()
         run(feeds)
-    return time.perf_counter() - start
+        seconds += weight_of(feeds) * (time.perf_counter() - start)
+    return seconds
 
 
 def _wait_for_idle_threads() -> None:

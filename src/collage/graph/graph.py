@@ -183,6 +183,10 @@ class Body:
     placed: tuple[Candidate, ...]
     plan: Plan
 
+    @property
+    def is_lowered(self) -> bool:
+        return any(candidate.rung for candidate in self.placed)
+
 
 def branch_for(condition: Any) -> str:
     return "then_branch" if np.all(condition) else "else_branch"

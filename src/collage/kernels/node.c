@@ -20,6 +20,7 @@ typedef struct {
   void *state;               // a routine's
   int64_t inputs;            // that a call reads. The packers' follow them.
   void *packed[MAX_INPUTS];  // by slot
+  struct { void *data; Shape shape; } constants[MAX_INPUTS];  // Asking the host is slow.
   const char *failure;       // of a packer, for which every call fails
   PlainPath *plain_path;
 } Node;
@@ -146,6 +147,10 @@ Status *compute_node(void *data, void *context) {
   void *value;
   for (int64_t i = 0; i < node->inputs; i++) {
     if ((call.tensors[i] = node->packed[i])) continue;
+    if ((call.tensors[i] = node->constants[i].data)) {
+      call.shapes[i] = node->constants[i].shape;
+      continue;
+    }
     TRY(KernelContext_GetInput(context, i, &value));
     TRY(read_tensor(value, &call.tensors[i], &call.shapes[i]));
   }
@@ -220,6 +225,12 @@ static Status *set_up(Node *node, const void *info) {
   TRY(KernelInfoGetAttributeArray_int64(info, "packings", packings, &numbers));
   for (size_t i = 0; i < numbers * sizeof(int64_t) / sizeof(Packing); i++)
     TRY(pack(node, &packings[i], info));
+  for (int64_t i = 0; i < node->inputs; i++) {
+    int is_constant;
+    void *value;
+    TRY(KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value));
+    if (is_constant) TRY(read_tensor(value, &node->constants[i].data, &node->constants[i].shape));
+  }
   return read_plain_path(info, &node->plain_path);
 }
 

@@ -1,6 +1,5 @@
 """The stages before and after a search under an accuracy budget."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,22 +11,18 @@ from collage.graph.graph import Graph
 from collage.plan.accuracy import Channels, Score
 from collage.plan.plan import Plan
 from collage.plan.target import HOST
-from collage.precision.budget import Wanted, budget_for
+from collage.precision.budget import Budget
 from collage.precision.calibration import calibrate, lowerable
 from collage.precision.lowering import Lowering, Terms
-from collage.precision.samples import split
-from collage.runtime.ort import Feeds
+from collage.precision.samples import Split
 from collage.search.search import Placement
 from collage.workers.local import HostFailed, JobFailed, JobStarved
 
 _EXACT = "so the plan keeps float32 throughout"
 
 
-def calibrated(
-    graph: Graph, samples: Sequence[Feeds], wanted: Wanted, runner: Runner
-) -> tuple[Graph, Terms]:
-    budget = budget_for(wanted, graph)
-    sets, nodes = split(samples, graph, runner.target, budget), lowerable(graph, budget.covered)
+def calibrated(graph: Graph, sets: Split, budget: Budget, runner: Runner) -> tuple[Graph, Terms]:
+    nodes = lowerable(graph, budget.covered)
     terms, subject = (
         Terms(budget, sets, nodes),
         (graph.sha256, graph.fingerprint, hash_of(sets.calibration)),

@@ -15,19 +15,22 @@ from collage.cost.estimator import AnalyticEstimator, Estimator, MockEstimator
 from collage.cost.measured import MeasuredEstimator
 from collage.cost.runner import Runner
 from collage.errors import InputError
+from collage.graph.caches import caches_of
 from collage.graph.load import ModelSource
 from collage.graph.prepare import open_model, prepare
 from collage.graph.samples import made_up_sample, read_samples
 from collage.pipeline.accuracy import calibrated, with_accuracy
 from collage.pipeline.bodies import with_searched_bodies
+from collage.pipeline.decoding import judged_calls, timed_calls
 from collage.pipeline.options import Options
 from collage.pipeline.outcome import outcome_notes
 from collage.pipeline.plans import first_wrong_region, plan_of
 from collage.pipeline.setup import require_here, why_not_here
 from collage.plan.plan import Plan, SearchReport
 from collage.plan.target import HOST
+from collage.precision.budget import budget_for
 from collage.precision.lowering import Lowering, Terms
-from collage.precision.samples import distinct, timed
+from collage.precision.samples import distinct, split, timed
 from collage.search.offers import Offers
 from collage.search.pins import pinned_nodes
 from collage.search.search import Placement, Search
@@ -48,7 +51,10 @@ def prepared(
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
-    if options.accuracy is not None:
+    if (caches := caches_of(model.proto)) and samples and not options.freeze:
+        samples = timed_calls(every)
+        every = distinct(judged_calls(every)) if options.accuracy is not None else samples
+    elif options.accuracy is not None:
         samples = timed(every := distinct(samples), freeze=options.freeze)
     if is_made_up := not samples:
         samples = [made_up_sample(model.inputs, options.shape or {})]
@@ -57,16 +63,20 @@ def prepared(
     )
     terms = None
     if options.accuracy is not None:
-        graph, terms = calibrated(graph, every, options.accuracy, runner)
+        budget = budget_for(options.accuracy, graph, caches)
+        graph, terms = calibrated(graph, split(every, graph, runner.target, budget), budget, runner)
     workload = Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up)
     if options.ray is None and not why_not_here(runner.target, runner.backends):
-        workload = with_searched_bodies(workload, partial(_searched_body, options))
+        workload = with_searched_bodies(workload, partial(_searched_body, options), terms)
     return workload, terms
 
 
-def _searched_body(options: Options, body: Workload) -> tuple[Search, Placement]:
+def _searched_body(
+    options: Options, body: Workload, terms: Terms | None
+) -> tuple[Search, Placement]:
+    options = options if terms else replace(options, accuracy=None)
     offers, check = (
-        Offers(body.graph, body.runner.backends, {}),
+        proposed(body, terms, replace(options, pin=None)),
         RegionCheck(body, options.tolerance),
     )
     search = Search(offers, estimator_for(body, options), check, prune=options.prune)
@@ -120,7 +130,11 @@ def _estimator(workload: Workload, options: Options) -> Estimator:
     if options.ray is None:
         require_here(runner.target, backends, "pass --estimator analytic")
     if options.accuracy is not None:
-        runner = replace(runner, deadline=runner.deadline - _FOR_ACCURACY * options.budget)
+        runner = replace(
+            runner,
+            deadline=runner.deadline
+            - _FOR_ACCURACY * min(options.budget, 4 * runner.seconds_left / 3),
+        )
     return MeasuredEstimator(workload.graph, workload.samples, runner)
 
 

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+import onnx
+
 from collage.errors import InputError
+from collage.graph.caches import caches_of
 from collage.pipeline.api import optimize
 from collage.pipeline.options import Keywords, Options
 from collage.pipeline.result import Result
+from collage.precision.budget import terms_for
 from collage.precision.samples import FEWEST
 from collage.store.folder import Entry, Store
 from collage.store.samples import Samples
@@ -54,10 +58,19 @@ def _optimized(name: str, entry: Entry, keywords: Keywords) -> Optimized:
     if not (files := samples.files()):
         raise InputError("No call of it was recorded.")
     progress(f"Optimising {name}")
+    model = onnx.load(entry.model, load_external_data=False)
+    is_decoder, outputs = bool(caches_of(model)), [output.name for output in model.graph.output]
+    del model
+    if wanted := own.get("accuracy"):
+        own["accuracy"] = terms_for(wanted, outputs)
+        if not own["accuracy"]:
+            progress(
+                f"It stays exact: --accuracy names none of its outputs, such as {outputs[0]!r}"
+            )
     if own.get("accuracy") and len(files) < FEWEST:
         progress(f"It stays exact: --accuracy needs {FEWEST} different calls, not {len(files)}")
         own["accuracy"] = None
-    own["inputs"] = files if own.get("accuracy") else samples.mix(_MIX)
+    own["inputs"] = files if own.get("accuracy") or is_decoder else samples.mix(_MIX)
     own["threads"] = own.get("threads") or entry.about.threads
     result = optimize(entry.model, **own)
     result.save(path := entry.bundles / result.plan.target.instructions.name)

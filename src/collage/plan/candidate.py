@@ -32,7 +32,9 @@ class Candidate:
 
     @property
     def bodies(self) -> list[Body]:
-        return self.region.graph.bodies_of(self.region.nodes[0]) if self.label == BODIES else []
+        """Its rung takes each body's lowered kernels, where there are any."""
+        found = self.region.graph.bodies_of(self.region.nodes[0]) if self.label == BODIES else []
+        return [*{own.attribute: own for own in found if self.rung or not own.is_lowered}.values()]
 
     @property
     def innermost(self) -> list[Candidate]:

@@ -35,11 +35,19 @@ class Budget:
     rules: tuple[Score, ...]
     outputs: tuple[str, ...]  # all of the model's
     pickled_distance: bytes = b""  # It runs in the workers, even if it is a lambda.
+    caches: frozenset[str] = frozenset()  # A decoder's are judged by what they do to the others.
 
     @property
     def covered(self) -> set[str]:
         named = {rule.output for rule in self.rules}
-        return set(self.outputs) if "" in named else named
+        return set(self.outputs) if "" in named else named | self.caches
+
+    def renamed(self, outputs: Sequence[str]) -> "Budget":
+        """For a model with the same outputs under other names."""
+        names = {"": "", **dict(zip(self.outputs, outputs, strict=True))}
+        rules = tuple(replace(rule, output=names[rule.output]) for rule in self.rules)
+        caches = frozenset(names[name] for name in self.caches)
+        return Budget(rules, tuple(outputs), self.pickled_distance, caches)
 
     @cached_property
     def distance(self) -> Distance:
@@ -95,14 +103,14 @@ def check_wording(wanted: Wanted) -> None:
         _terms(wanted)
 
 
-def budget_for(wanted: Wanted, graph: Graph) -> Budget:
+def budget_for(wanted: Wanted, graph: Graph, caches: frozenset[str] = frozenset()) -> Budget:
     names = tuple(output.name for output in graph.outputs)
     if _has_distance(wanted):
         return _with_distance(wanted, names)
     terms, floats = _terms(wanted), [name for name in names if _is_float(graph.values[name])]
     named: dict[str, list[_Term]] = {name: [] for name in names}
     for term in terms:
-        matches = [n for n in names if n == term.glob or fnmatchcase(n, term.glob or "*")]
+        matches = [name for name in names if _names(term, name)]
         if not matches:
             raise InputError(
                 f"--accuracy names no output: {term.glob!r}. {suggestion(term.glob, names)}"
@@ -112,14 +120,28 @@ def budget_for(wanted: Wanted, graph: Graph) -> Budget:
                 f"{term.metric} makes no sense for the output {matches[0]!r}, which is not a "
                 "tensor of floats: give a budget for one that is, or leave out --accuracy."
             )
-        for name in matches:
+        # A cache holds no logits.
+        skipped = caches if not term.glob and term.metric in ("kl", "top1") else frozenset()
+        for name in (set(matches) & set(floats)) - skipped or matches:
             named[name].append(term)
     rules = [
         rule
         for name in floats
         for rule in _rules(graph.values[name], [t for t in named[name] if t.glob] or named[name])
     ]
-    return Budget(tuple(rules), names)
+    return Budget(tuple(rules), names, caches=caches)
+
+
+def terms_for(wanted: Wanted, outputs: Sequence[str]) -> Wanted | None:
+    """Those rules that concern a model, where a program has several."""
+    if _has_distance(wanted):
+        return wanted
+    own = (t for t in _terms(wanted) if any(_names(t, output) for output in outputs))
+    return {f"{term.glob}:{term.metric}": term.limit for term in own} or None
+
+
+def _names(term: _Term, output: str) -> bool:
+    return output == term.glob or fnmatchcase(output, term.glob or "*")
 
 
 def _is_float(value: Value) -> bool:

@@ -14,6 +14,7 @@ from collage.precision.budget import Budget
 from collage.runtime.ort import Feeds
 
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
+_CHANNEL_AXES["com.microsoft.FusedMatMul"] = -1
 _ROUNDING_OPS = frozenset({"Cast", "Ceil", "Floor", "Round"})
 _READING_SIZES = frozenset({"RandomNormalLike", "RandomUniformLike", "Shape", "Size"})
 _MOST_VALUES = 1 << 18  # of one tensor, that are looked at

@@ -20,6 +20,7 @@ from collage.workers.local import JobFailed
 _SECONDS = 15.0  # of disturbed runs in all
 _MOST_SAMPLES = 8
 _LEAST = 1e-9  # No rung is free, so that backing off always ends at the exact plan.
+_SEARCHED = 0.5  # for a branch that has kept to the budget already. Scoring the whole decides.
 _UNSEEN = 0.05  # of a user's distance, shared out by the error, in case it moves in steps
 
 
@@ -28,6 +29,8 @@ def damages(
 ) -> Mapping[Candidate, float | Invalid]:
     """They depend on the weights and the samples, so they are never shared by fingerprint."""
     runner, context = workload.runner, cache(workload.runner.context)
+    bodies = {candidate: _SEARCHED for candidate in candidates if candidate.bodies}
+    candidates = [candidate for candidate in candidates if candidate not in bodies]
     subject = subject_of(workload, split.calibration), budget.pickled_distance
     keys = {
         c: digest(subject, c.region.indices, c.key, context(c.backend, c.label)) for c in candidates
@@ -56,7 +59,9 @@ def damages(
         }
         scale = _UNSEEN * max(min(sum(shares.values()), 1e6), 1.0) / (sum(errors.values()) or 1)
         shares = {c: share + scale * errors[c] for c, share in shares.items()}
-    return {c: shares[c] + _LEAST if c in shares else Invalid(findings[c]) for c in candidates}
+    return bodies | {
+        c: shares[c] + _LEAST if c in shares else Invalid(findings[c]) for c in candidates
+    }
 
 
 def _share(rule: Score, losses: Losses, budget: Budget) -> float:

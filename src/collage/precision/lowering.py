@@ -16,6 +16,7 @@ from collage.confirm.confirm import Built, build_contender, identity_of
 from collage.confirm.race import Contender
 from collage.confirm.regions import subject_of
 from collage.confirm.untuned import Workload
+from collage.cost.timing import Weighted
 from collage.errors import InputError
 from collage.files import digest
 from collage.plan.accuracy import Accuracy, Score, Tradeoff
@@ -59,7 +60,8 @@ class Lowering:
 
 def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
     on_host = search.known_seconds([c for c in search.costs if c.on_host]) / len(workload.samples)
-    split = replace(terms.split, seconds=on_host or terms.split.seconds)
+    is_plain_mean = on_host and not isinstance(workload.samples[0], Weighted)
+    split = replace(terms.split, seconds=on_host) if is_plain_mean else terms.split
     found = damages(workload, split, terms.budget, search.faster_rungs())
     search.offers.refused |= {c: why for c, why in found.items() if isinstance(why, Invalid)}
     shares = {c: share for c, share in found.items() if not isinstance(share, Invalid)}

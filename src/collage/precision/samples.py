@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from collage.graph.work import operations
 from collage.plan.target import HOST, Target
 from collage.precision.budget import Budget
 from collage.runtime.ort import Feeds
+
+T = TypeVar("T")
 
 FEWEST = 8
 _MOST_CALIBRATING, _MOST_HELD_OUT = 16, 1024
@@ -59,17 +62,17 @@ def split(samples: Sequence[Feeds], graph: Graph, target: Target, budget: Budget
     arithmetic = sum(map(operations, graph.nodes)) / tuned / target.flops_per_second(HOST)
     seconds = arithmetic / _EFFICIENCY + len(graph.nodes) * _NODE_SECONDS
     affordable = max(FEWEST, round(_PASS_SECONDS / max(seconds, 1e-6)))
-    calibrating = _spread(range(0, len(samples), 2), min(affordable, _MOST_CALIBRATING))
+    calibrating = spread(range(0, len(samples), 2), min(affordable, _MOST_CALIBRATING))
     # The timed ones are among the even ones too, which are held out only where decisions are few.
     needed = _for_decisions(graph, budget, len(samples))
     others = [i for i in range(len(samples)) if i % 2 or (needed and i not in calibrating)]
-    held_out = _spread(others, max(min(affordable, _MOST_HELD_OUT), needed))
+    held_out = spread(others, max(min(affordable, _MOST_HELD_OUT), needed))
     return Split([samples[i] for i in calibrating], [samples[i] for i in held_out], seconds)
 
 
-def _spread(numbers: Sequence[int], most: int) -> list[int]:
-    count = min(most, len(numbers))
-    return [numbers[i * len(numbers) // count] for i in range(count)]
+def spread(items: Sequence[T], most: int) -> list[T]:
+    count = min(most, len(items))
+    return [items[i * len(items) // count] for i in range(count)]
 
 
 def _for_decisions(graph: Graph, budget: Budget, count: int) -> int:

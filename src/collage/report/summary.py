@@ -12,8 +12,9 @@ from collage.report import budget
 from collage.report.explanation import Totals
 from collage.report.text import amount
 
-_LOAD = "Load the bundle with `collage.load` where you had an `InferenceSession`."
-_EXEC = "Run your program with `collage exec STORE -- COMMAND`."
+LOAD = "Load the bundle with `collage.load` where you had an `InferenceSession`."
+GENAI = "Give onnxruntime-genai the new folder in place of the old one."
+EXEC = "Run your program with `collage exec STORE -- COMMAND`."
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Summary:
 
 
 def of_race(
-    race: Comparison, plan: Plan | None, *, is_rerun: bool = False, in_store: bool = False
+    race: Comparison, plan: Plan | None, *, is_rerun: bool = False, usage: str = LOAD
 ) -> Summary:
     """`is_rerun` is for a race of a finished bundle, which had no say in its plan."""
     sole = _sole_engine(plan) if plan else None
     samples = _held_out(plan.accuracy) if plan and plan.accuracy and not is_rerun else "the samples"
     answers = budget.answers(race.scores, samples) if race.scores else _answers(race)
-    advice = _next(race, sole, is_rerun, _EXEC if in_store else _LOAD)
+    advice = _next(race, sole, is_rerun, usage)
     return Summary(" ".join(_speed(race, sole)), " ".join(answers), advice)
 
 

@@ -1,7 +1,8 @@
 """A bounded, varied set of a model's inputs, and how often each shape came.
 
 A sample's file is named by the hash of its content, and its size. The lowest hashes are kept, which
-is a fair draw that needs no agreement between processes. So is the lowest of each class of sizes.
+is a fair draw that needs no agreement between processes. So is the lowest of each class of sizes,
+and so are some of a decoder's prompts, which are rare among its steps and have an empty past.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ from collage.runtime.arrays import write_arrays
 MOST_SAMPLES, MOST_BYTES = 64, 512 << 20
 _MOST_SHAPES = 4096  # that one process counts
 _STEP = 16  # A count is written when it has grown by one part in so many.
-_CALLS = "calls.jsonl"
+_CALLS, _OPENING = "calls.jsonl", ".first.npz"
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -46,7 +47,8 @@ class Samples:
         checksum = hashlib.sha256(shapes.encode())
         for _, array in sorted(arrays.items()):
             checksum.update(np.ravel(array).view(np.uint8).data)
-        name = f"{checksum.hexdigest()[:16]}-{size}.npz"
+        suffix = ".npz" if all(array.size for array in arrays.values()) else _OPENING
+        name = f"{checksum.hexdigest()[:16]}-{size}{suffix}"
         if name not in self._known and name in _kept({*self._known, name}):
             self._keep(name, arrays)
 
@@ -101,12 +103,15 @@ class Samples:
 
 
 def _size(name: str) -> int:
-    return int(name[17:].removesuffix(".npz"))
+    return int(name[17:].partition(".")[0])
 
 
 def _kept(names: Iterable[str]) -> set[str]:
     by_hash = sorted(names)
     firsts = {int(2 * math.log2(1 + _size(name))): name for name in reversed(by_hash)}
-    order = list(dict.fromkeys([*sorted(firsts.values()), *by_hash]))[:MOST_SAMPLES]
+    openings = [name for name in by_hash if name.endswith(_OPENING)][: MOST_SAMPLES // 4]
+    order = list(dict.fromkeys([*openings, *sorted(firsts.values(), key=_size), *by_hash]))[
+        :MOST_SAMPLES
+    ]
     totals = accumulate(map(_size, order))
     return {name for name, total in zip(order, totals, strict=True) if total <= MOST_BYTES}

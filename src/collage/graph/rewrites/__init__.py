@@ -14,6 +14,7 @@ from collage.graph.rewrites.half import widen_float16
 from collage.graph.rewrites.pads import fold_pads
 from collage.graph.rewrites.resizes import convolve_before_upsampling
 from collage.graph.rewrites.sizes import fold_sizes, inline_decided_branches
+from collage.graph.rewrites.tied import tie_weights
 
 _MOST_ROUNDS = 6  # What one round folds may prove further sizes.
 
@@ -27,5 +28,6 @@ def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
     draft.apply(drop_copies)
     draft.apply(fold_pads)
     draft.apply(convolve_before_upsampling)
+    draft.apply(tie_weights)
     draft.apply(expand_fused_ops, fold=False)  # An op that lacks a part cannot be fused again.
     return draft

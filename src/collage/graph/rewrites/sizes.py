@@ -20,6 +20,7 @@ from collage.graph.rewrites.draft import Draft, Nodes, rename_reads
 Sizes = NDArray[np.object_]  # a scalar or a list, of numbers and names
 
 _MOST_SIZES = 16
+_NORMALIZING = ("Cast", "LayerNormalization", "Mul", "RMSNormalization")
 
 
 def _slice(sizes: Sizes, starts: Sizes, ends: Sizes, axes: Any = None, steps: Any = (1,)) -> Any:
@@ -65,6 +66,7 @@ class _Folding:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._makers = {name: node for node in draft.model.graph.node for name in node.output}
+        self._multiplied = {n.input[0] for n in self._makers.values() if op_of(n) == "MatMul"}
         self._values = {name: _with_names(value) for name, value in draft.values.items()}
         small = (
             v for v in draft.values.values() if v.tensor and np.prod(v.tensor.dims) <= _MOST_SIZES
@@ -106,6 +108,8 @@ class _Folding:
             self._state_shape(node)
         if op_of(node) == "Where":
             self._drop_guard(node)
+        if op_of(node) == "Shape" and node.input[0] in self._multiplied:
+            node.input[0] = self._before_normalization(node.input[0])
         self._infer(node)
         if op_of(node) in ("Expand", "Reshape", "Shape"):
             self._draft.assumed[node.input[0]] = self._values[node.input[0]].dims or ()
@@ -133,6 +137,13 @@ class _Folding:
 
     def _listed(self, name: str) -> list[Any]:
         return list(self._sizes.get(name, np.array([])).flat)
+
+    def _before_normalization(self, name: str) -> str:
+        """A product can take in a normalisation only if no Shape asks for its result."""
+        node, dims = self._makers.get(name), self._values[name].dims
+        inputs = node.input if node and op_of(node) in _NORMALIZING and dims else ()
+        alike = (own for own in inputs if own and self._values[own].dims == dims)
+        return next(map(self._before_normalization, alike), name)
 
     def _drop_guard(self, node: onnx.NodeProto) -> None:
         """Exporters replace each -1 in an Expand's shape, even where there is none."""

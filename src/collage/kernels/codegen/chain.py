@@ -8,10 +8,8 @@ There are no knobs. Besides its result, a chain may store values from on the way
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import add
 
 from collage.kernels.codegen.builder import (
     Builder,
@@ -30,15 +28,13 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
-from collage.kernels.codegen.program import evaluate
+from collage.kernels.codegen.program import evaluate, reduce_row
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import larger, peak, reduced, select, splat, total
 from collage.kernels.codegen.view import Band, BoundView, View
-from collage.kernels.program import WAYS, Program, Slot
+from collage.kernels.program import Program, Slot
 from collage.kernels.sizes import LINE
 
 TASK_ELEMENTS = 8192
-_SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class Chain:
                 return value
 
             for slot in self.program.reductions:
-                known[slot] = self._reduce(b, slot, width, value_at)
+                known[slot] = reduce_row(self.program, b, slot, width, value_at)
                 filled |= kept.keys() & self.program.instructions[slot].arguments
             for column, mask in b.vectors(count, self.program.ways):
                 offset = row * width + start + column
@@ -151,23 +147,3 @@ class Chain:
                 b.require(in_row)
                 break
         return outer, width
-
-    def _reduce(
-        self, b: Builder, slot: Slot, width: Expr, value_at: Callable[[Expr, Expr, Slot], Expr]
-    ) -> Expr:
-        step = self.program.instructions[slot]
-        is_max = step.op == "row_max"
-        neutral, combine = (-math.inf, partial(larger, b)) if is_max else (0.0, add)
-
-        def term(column: Expr, mask: Expr) -> Expr:
-            value = value_at(column, mask, step.arguments[0])
-            return value if mask is None else select(b, mask, value, neutral)
-
-        lanes = b.variable(splat(b, neutral))
-        with b.pieces(width, _SUMMED_AT_ONCE) as (start, count):
-            terms = (term(start + column, mask) for column, mask in b.vectors(count, WAYS))
-            lanes.set(combine(lanes.get(), reduced(b, terms, combine, neutral)))
-        result = (peak if is_max else total)(b, lanes.get())
-        if step.op == "row_mean":
-            return b.let(result / splat(b, tirx.Cast("float32", width)))
-        return result

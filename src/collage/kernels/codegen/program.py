@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
+from operator import add
 
 from collage.kernels.codegen import transcendental
 from collage.kernels.codegen.builder import Builder, Expr
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import fma, larger, select, smaller, splat, unary
-from collage.kernels.program import Program, Slot
+from collage.kernels.codegen.vector import (
+    fma,
+    larger,
+    peak,
+    reduced,
+    select,
+    smaller,
+    splat,
+    total,
+    unary,
+)
+from collage.kernels.program import WAYS, Program, Slot
+
+_SUMMED_AT_ONCE = 1024  # A long row is summed in pieces, which bounds the rounding error.
 
 
 def evaluate(
@@ -39,6 +53,32 @@ def evaluate(
             op = _divide_roughly if step.op == "div" and is_rough else _OPS[step.op]
             values[needed] = b.let(op(b, *(values[a] for a in step.arguments)))
     return values[slot]
+
+
+def reduce_row(
+    program: Program,
+    b: Builder,
+    slot: Slot,
+    width: Expr,
+    value_at: Callable[[Expr, Expr, Slot], Expr],
+) -> Expr:
+    """A reduction, in every lane. `value_at` gives a slot at a column, under a mask."""
+    step = program.instructions[slot]
+    is_max = step.op == "row_max"
+    neutral, combine = (-math.inf, partial(larger, b)) if is_max else (0.0, add)
+
+    def term(column: Expr, mask: Expr) -> Expr:
+        value = value_at(column, mask, step.arguments[0])
+        return value if mask is None else select(b, mask, value, neutral)
+
+    lanes = b.variable(splat(b, neutral))
+    with b.pieces(width, _SUMMED_AT_ONCE) as (start, count):
+        terms = (term(start + column, mask) for column, mask in b.vectors(count, WAYS))
+        lanes.set(combine(lanes.get(), reduced(b, terms, combine, neutral)))
+    result = (peak if is_max else total)(b, lanes.get())
+    if step.op == "row_mean":
+        return b.let(result / splat(b, tirx.Cast("float32", width)))
+    return result
 
 
 def _keeping_nan(pick: Callable[..., Expr]) -> Callable[[Builder, Expr, Expr], Expr]:

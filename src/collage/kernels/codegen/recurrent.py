@@ -21,7 +21,7 @@ from collage.kernels.codegen.builder import (
 )
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Rows, Sums
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.product.packed import schedule_for
 from collage.kernels.codegen.transcendental import sigmoid, tanh
@@ -142,7 +142,10 @@ class _Emitter:
         tile, lanes = self.kernel.tile, self.b.lanes
         start = self.b.tensor(name).at(self.direction * (self.gate_row * rows.depth))
         count = self.gate_row // (tile.vectors * lanes)
-        panels = Panels(start, count, tile.vectors, rows.depth, schedule_for(tile, lanes))
+        schedule = schedule_for(tile, lanes)
+        if rows.may_be_few:  # The step before has left these weights in the cache.
+            schedule = Schedule(schedule.piece)
+        panels = Panels(start, count, tile.vectors, rows.depth, schedule)
         self.macro_kernel.multiply(rows, panels, Sums(lambda _: sums, self.stride))
 
     def _project(self, done: Expr, steps: Expr) -> None:

@@ -31,6 +31,7 @@ from collage.kernels.family import (
 )
 from collage.kernels.matching.anchor import anchor_of
 from collage.kernels.matching.epilogue import epilogue_of
+from collage.kernels.matching.front import front_of, with_fronts
 from collage.kernels.matching.rungs import packed_bytes
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import micro_kernel_for
@@ -64,8 +65,8 @@ def _weights(node: Node, micro: MicroKernel, width: int) -> dict[str, Operand]:
     is_short = fits_bfloat16(by_group)
 
     def unpacked(packed: Value) -> np.ndarray:
-        own = packed.array().reshape(columns, -1, 1) >> np.arange(0, 8, bits, np.uint8)
-        return (own & (1 << bits) - 1).reshape(columns, -1)[:, : len(by_group)].T
+        own = packed.array().reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+        return np.reshape(own & (1 << bits) - 1, (columns, -1))[:, : len(by_group)].T
 
     operands: dict[str, Operand] = {
         "weights": packed_bytes(codes.array, micro, width, column_axis=0),
@@ -82,18 +83,18 @@ def _weights(node: Node, micro: MicroKernel, width: int) -> dict[str, Operand]:
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     (before, node, after), isa = anchor_of(region, (_OP,)), target.instructions
     data, result, output = node.reads[0], node.outputs[0], only_output(region)
-    need(not before, "it does not start with the product")
+    front, inputs = front_of(before, data)
     need(data.dtype == np.float32 and len(shape_of(data)) >= 2, "its input is not a float32 matrix")
     micro, tile, translation = _micro_kernel(node, isa), tile_of(knobs), Translation(result)
     if bias := node.input(5):
         translation.redefine(result, translation("add", *map(translation.slot, (result, bias))))
     depth, columns, width = node.attributes["K"], node.attributes["N"], tile.vectors * isa.lanes
     kernel = Gemm(
-        PackedRows(len(shape_of(data)), depth, round_up(knobs["block"], tile.rows)),
+        PackedRows(len(shape_of(data)), depth, round_up(knobs["block"], tile.rows), front=front),
         Weights(depth, ceil_div(columns, width), WHOLE_PANELS),
         *(micro, tile, Output(columns, epilogue_of(translation, after, result, output))),
     )
-    inputs = {"input": data, **_weights(node, micro, width), **translation.operands}
+    inputs = {**inputs, **_weights(node, micro, width), **translation.operands}
     return Call(kernel, inputs, {"output": output})
 
 
@@ -102,4 +103,5 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     return grouped_knobs(_micro_kernel(node, isa), isa)
 
 
-FAMILY = Family("nbits", rules.fuse(rules.pattern(rules.op(_OP)), is_elementwise), _variants, _call)
+_RULE = with_fronts(rules.fuse(rules.pattern(rules.op(_OP)), is_elementwise))
+FAMILY = Family("nbits", _RULE, _variants, _call)

@@ -26,6 +26,7 @@ from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.product.direct import PixelRows
+from collage.kernels.codegen.product.front import Front
 from collage.kernels.codegen.product.packed import WHOLE_PANELS, Output, PackedRows, schedule_for
 from collage.kernels.codegen.product.planar import PlanarProduct
 from collage.kernels.codegen.product.prologue import Prologue
@@ -49,7 +50,9 @@ from collage.kernels.matching.blocked_view import joined
 from collage.kernels.matching.depthwise import DEPTHWISE
 from collage.kernels.matching.destination import destination_of, with_destinations
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.front import front_of, with_fronts
 from collage.kernels.matching.product import (
+    TRANSPOSED_PRODUCT,
     add_gemm_terms,
     data_and_gate,
     is_pointwise,
@@ -71,23 +74,23 @@ from collage.kernels.sizes import ceil_div, padded_stride, round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
 
-_OPS = ("MatMul", "Gemm", "Conv")
+_OPS = ("MatMul", "Gemm", "Conv", TRANSPOSED_PRODUCT)
 
 
 def _matrix_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     before, node, after = anchor_of(region, _OPS)
     data, result, output = node.reads[0], node.outputs[0], only_output(region)
-    need(not before, "it does not start with the product")
     need(len(shape_of(data)) >= 2 and not data.is_constant, "its input is not a matrix")
     translation = Translation(result)
-    if node.op == "Gemm":
+    if node.op != "MatMul":
         add_gemm_terms(translation, node)
     after, last, destination, stated = destination_of(output, after, isa.lanes)
     sink = Output(
         matrix_of(node).shape[1], epilogue_of(translation, after, result, last), destination
     )
-    kernel, weights = _packed_gemm(region, None, sink, knobs, isa)
-    inputs = {"input": data, **weights, **translation.operands, **stated}
+    front, inputs = front_of(before, data)
+    kernel, weights = _packed_gemm(region, front, sink, knobs, isa)
+    inputs = {**inputs, **weights, **translation.operands, **stated}
     return Call(kernel, inputs, {"output": output})
 
 
@@ -113,14 +116,15 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
 
 
 def _packed_gemm(
-    region: Region, prologue: Prologue | None, sink: Output, knobs: Knobs, isa: Isa
+    region: Region, before: Prologue | Front | None, sink: Output, knobs: Knobs, isa: Isa
 ) -> tuple[Gemm, Operands]:
     node = anchor_of(region, _OPS)[1]
     matrix, tile, (depth, columns) = matrix_of(node), tile_of(knobs), sides_of(node, isa)
     parts = 2 if knobs["algorithm"] == "strassen" and matrix.passes(_can_mix_columns) else 1
     micro_kernel = micro_kernel_for(knobs["micro_kernel"], isa, matrix if parts == 1 else None)
     block, width = round_up(knobs["block"], parts * tile.rows), tile.vectors * isa.lanes
-    source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue)
+    prologue, front = (before, None) if isinstance(before, Prologue) else (None, before)
+    source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue, front)
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
     schedule = schedule_for(tile, isa.lanes, is_paired=micro_kernel.is_paired)
     if micro_kernel.is_grouped:
@@ -195,7 +199,7 @@ def _rungs(region: Region, target: Target) -> Sequence[Knobs]:
 
 def _siblings_call(region: Region, knobs: Knobs, target: Target) -> Call:
     rewritten, isa = as_one_product(region), target.instructions
-    node, *bias, split = rewritten.nodes
+    before, node, (*bias, split) = anchor_of(rewritten, _OPS)
     need(len(shape_of(node.reads[0])) >= 2, "its input is not a matrix")
     widths = tuple(shape_of(value)[-1] for value in split.outputs)
     need(all(width % isa.lanes == 0 for width in widths), "its columns do not fill vectors")
@@ -204,20 +208,21 @@ def _siblings_call(region: Region, knobs: Knobs, target: Target) -> Call:
         translation.redefine(add.reads[1], translation.constant(add.reads[1].array()))
     epilogue = epilogue_of(translation, bias, result, split.reads[0])
     sink = Output(matrix_of(node).shape[1], epilogue, Destination(parts=widths))
-    kernel, weights = _packed_gemm(rewritten, None, sink, knobs, isa)
+    front, inputs = front_of(before, node.reads[0])
+    kernel, weights = _packed_gemm(rewritten, front, sink, knobs, isa)
     outputs = {f"output{number or ''}": value for number, value in enumerate(split.outputs)}
-    inputs = {"input": node.reads[0], **weights, **translation.operands}
+    inputs = {**inputs, **weights, **translation.operands}
     return Call(replace(kernel, widths=widths), inputs, outputs, rewritten=rewritten)
 
 
 def _siblings_variants(region: Region, target: Target) -> Sequence[Knobs]:
-    kinds = variants_by_algorithm(as_one_product(region).nodes[0], target.instructions)
+    kinds = variants_by_algorithm(anchor_of(as_one_product(region), _OPS)[1], target.instructions)
     return interleaved(kinds, lambda knobs: _siblings_call(region, knobs, target))
 
 
 def _siblings_rungs(region: Region, target: Target) -> Sequence[Knobs]:
     rewritten = as_one_product(region)
-    variants = rung_variants(rewritten.graph, rewritten.nodes[0], target.instructions)
+    variants = rung_variants(rewritten.graph, anchor_of(rewritten, _OPS)[1], target.instructions)
     return supported(variants, lambda knobs: _siblings_call(region, knobs, target))
 
 
@@ -241,6 +246,7 @@ def _anchors() -> rules.Rule:
         rules.either(
             rules.op("MatMul", rules.anything, rules.constant),
             rules.op("Gemm", rules.anything, rules.constant),
+            rules.op(TRANSPOSED_PRODUCT, rules.anything, rules.constant),
             rules.op(
                 "Conv",
                 rules.either(rules.anything, activated, gated, joined),
@@ -252,11 +258,11 @@ def _anchors() -> rules.Rule:
     )
 
 
-_RULE = with_destinations(rules.fuse(_anchors(), is_elementwise))
+_RULE = with_fronts(with_destinations(rules.fuse(_anchors(), is_elementwise)))
 FAMILY = Family("product", _RULE, _variants, _call, _upgrade, _rungs)
 SIBLINGS = Family(
     "siblings",
-    rules.Rule(sibling_offers),
+    with_fronts(rules.Rule(sibling_offers)),
     _siblings_variants,
     _siblings_call,
     rungs=_siblings_rungs,

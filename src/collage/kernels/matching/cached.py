@@ -16,13 +16,15 @@ import numpy as np
 from collage.graph.graph import Graph, Node, Value
 from collage.graph.region import Region
 from collage.kernels.codegen.attention import Factor
-from collage.kernels.codegen.cache.heads import CachedHeads, Rotary
+from collage.kernels.codegen.cache.heads import CachedHeads, Layout, Rotary
+from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.strided import Move
 from collage.kernels.family import Operand, Unsupported, need, shape_of
 from collage.kernels.matching.epilogue import epilogue_of
 from collage.kernels.matching.strided import dense_axis, move_of
 from collage.kernels.matching.translate import Translation, is_elementwise, scalar, softmax_axis
 from collage.kernels.matching.view import permutation
+from collage.plan.plan import Shape
 
 _MOST_SCORING_NODES = 5
 _NOT_ATTENTION = "it is not a decoder's attention"
@@ -42,6 +44,11 @@ def attention_at(graph: Graph, softmax: Node, allowed: Container[int]) -> Match:
         return _Reader(graph, allowed).match(softmax, takes_cache=True)
     except Unsupported:
         return _Reader(graph, allowed).match(softmax, takes_cache=False)
+
+
+def _shape(value: Value | None) -> Shape:
+    """In the first sample. Tensors may be largest in different ones, a prompt or a late step."""
+    return value.observed[0] if value and shape_of(value) else ()
 
 
 def _numbers(value: Value | None) -> object:
@@ -79,7 +86,7 @@ class _Reader:
         self.taken.update(node.index for node in nodes)
 
     def match(self, softmax: Node, *, takes_cache: bool) -> Match:
-        shape = shape_of(softmax.reads[0])
+        shape = _shape(softmax.reads[0])
         need(len(shape) == 4 and _is_last_axis(softmax_axis(softmax)), _NOT_ATTENTION)
         need(softmax.outputs[0].dtype == np.float32, "it is not float32")
         weighing, zeroes_nan = self._weighing(softmax)
@@ -88,9 +95,10 @@ class _Reader:
         scores, *between = between
         self.take(softmax, weighing, scores, *between)
         output, order = weighing.outputs[0], self.reader(weighing.outputs[0], "Transpose")
+        layout: Layout = "by_head"
         if order and permutation(order) == (0, 2, 1, 3) and self.maker(output):
             self.take(order)
-            output = order.outputs[0]
+            output, layout = self._merged(order.outputs[0])
 
         queries, turned = self._unscaled(scores.reads[0]), self._unscaled(scores.reads[1])
         flip = self.maker(turned, "Transpose")
@@ -103,35 +111,35 @@ class _Reader:
         if takes_cache:
             outputs |= {"present_keys": keys, "present_values": values}
             keys, values = self._appended("keys", keys), self._appended("values", values)
-            need(shape_of(keys)[2] == shape[2], "its new keys are not those of its queries")
+            need(_shape(keys)[2] == shape[2], "its new keys are not those of its queries")
         queries, keys, rotary = (
             self._unturned(queries, keys) if takes_cache else (queries, keys, None)
         )
 
-        (batch, count, _, key_size), (_, groups, _, value_size) = map(shape_of, (queries, values))
+        (batch, count, _, key_size), (_, groups, _, value_size) = map(_shape, (queries, values))
         need(shape[:2] == (batch, count) and groups, "its queries are shared")
-        need(shape_of(keys)[:2] == (batch, groups) == shape_of(values)[:2], _NOT_ATTENTION)
-        translation = Translation(scores.outputs[0])
-        between, visible, cut = self._with_mask(between, lengths, translation)
-        scoring = epilogue_of(translation, between, scores.outputs[0], softmax.reads[0])
-        names = {
-            value: name for name, value in translation.operands.items() if value in (visible, cut)
-        }
-        accesses = (replace(a, may_be_longer=a.name == names.get(cut)) for a in scoring.operands)
-        scoring = replace(scoring, operands=tuple(accesses))
+        need(_shape(keys)[:2] == (batch, groups) == _shape(values)[:2], _NOT_ATTENTION)
+        scoring, visible = self._scoring(scores.outputs[0], between, lengths)
         heads = CachedHeads(
-            *map(self._factor, ("queries", "keys", "values"), (queries, keys, values)),
-            *(count, groups, key_size, value_size, "appended" if takes_cache else "none"),
-            *(rotary, self.scale, scoring),
-            next(
-                (a.name for a in scoring.operands if a.varies and a.name == names.get(visible)), ""
-            ),
-            *(zeroes_nan, "by_head" if output is weighing.outputs[0] else "by_query"),
+            queries=self._factor("queries", queries),
+            keys=self._factor("keys", keys),
+            values=self._factor("values", values),
+            count=count,
+            groups=groups,
+            key_size=key_size,
+            value_size=value_size,
+            cache="appended" if takes_cache else "none",
+            rotary=rotary,
+            scale=self.scale,
+            scoring=scoring,
+            visible=visible,
+            zeroes_nan=zeroes_nan,
+            output=layout,
         )
         region = Region.of(self.graph, self.taken)
         need(set(region.outputs) <= {*outputs.values()}, "a value inside it is read elsewhere")
         need(region.is_convex, "its inputs wait for its cache")
-        return Match(region, heads, self.inputs | translation.operands, outputs)
+        return Match(region, heads, self.inputs, outputs)
 
     def _weighing(self, softmax: Node) -> tuple[Node, bool]:
         """The second product, and whether weights that are NaN are zeroed in front of it."""
@@ -143,11 +151,7 @@ class _Reader:
             self.take(test, choice)
             weights = choice.outputs[0]
         product = self.reader(weights, "MatMul")
-        if (
-            product is None
-            or product.reads[0] is not weights
-            or len(shape_of(product.input(1))) != 4
-        ):
+        if product is None or product.reads[0] is not weights or len(_shape(product.input(1))) != 4:
             raise Unsupported(_NOT_ATTENTION)
         return product, weights is not softmax.outputs[0]
 
@@ -162,7 +166,7 @@ class _Reader:
         return []
 
     def _unscaled(self, value: Value) -> Value:
-        need(len(shape_of(value)) == 4, _NOT_ATTENTION)
+        need(len(_shape(value)) == 4, _NOT_ATTENTION)
         node = self.maker(value, "Mul")
         for scaled, number in (node.reads, node.reads[::-1]) if node and node.reads[1:] else ():
             if (
@@ -179,7 +183,7 @@ class _Reader:
         node = self.maker(value, "Gather", readers=2)  # The other may be a Shape.
         if node is None or node.attributes.get("axis") != 1:
             return value
-        count, groups = shape_of(value)[1], shape_of(node.reads[0])[1]
+        count, groups = _shape(value)[1], _shape(node.reads[0])[1]
         if count % groups or _numbers(node.input(1)) != [i * groups // count for i in range(count)]:
             return value
         self.take(node)
@@ -199,11 +203,11 @@ class _Reader:
             return queries, keys, None
         self.take(*of_queries[2], *of_keys[2])
         self.inputs |= dict(zip(("cos", "sin"), of_keys[1], strict=True))
-        return of_queries[0], of_keys[0], Rotary(shape_of(keys)[3] // 2, is_tabled=False)
+        return of_queries[0], of_keys[0], Rotary(_shape(keys)[3] // 2, is_tabled=False)
 
     def _rotation(self, value: Value) -> tuple[Value, tuple[Value, Value], list[Node]] | None:
         """Of x * cos + Concat(-x[half:], x[:half]) * sin: x, the two angles, and the nodes."""
-        total, (batch, _, rows, size) = self.maker(value, "Add"), shape_of(value)
+        total, (batch, _, rows, size) = self.maker(value, "Add"), _shape(value)
         terms = [self.maker(term, "Mul") for term in total.reads] if total else []
         if total is None or len(terms) != 2 or not (terms[0] and terms[1]):
             return None
@@ -212,14 +216,16 @@ class _Reader:
         if not (joint and _is_last_axis(joint.attributes["axis"]) and len(joint.reads) == 2):
             return None
         negation = self.maker(joint.reads[0], "Neg")
-        upper = self.maker(negation and negation.reads[0], "Slice")
+        upper = self.maker(negation.reads[0] if negation else None, "Slice")
         lower = self.maker(joint.reads[1], "Slice")
         if not (negation and upper and lower and size % 2 == 0):
             return None
         halves = range(size // 2, size), range(size // 2)
         if (_part_of(upper, x, size), _part_of(lower, x, size)) != halves:
             return None
-        if {shape_of(cos), shape_of(sin)} not in ({(n, 1, rows, size)} for n in (1, batch)):
+        if _shape(cos) != _shape(sin) or _shape(cos) not in [
+            (n, 1, rows, size) for n in (1, batch)
+        ]:
             return None
         return x, (cos, sin), [total, terms[0], terms[1], joint, negation, upper, lower]
 
@@ -234,13 +240,13 @@ class _Reader:
                 move = move_of(node, value, f"{name}_shape")
             except Unsupported:
                 break
-            if dense_axis(len(shape_of(node.reads[0])), (move, *moves)) != 3:
+            if dense_axis(len(_shape(node.reads[0])), (move, *moves)) != 3:
                 break
             self.take(node)
             self.inputs |= {f"{name}_shape": node.reads[1]} if node.op == "Reshape" else {}
             moves, value = [move, *moves], node.reads[0]
         self.inputs[name] = value
-        return Factor(name, len(shape_of(value)), tuple(moves))
+        return Factor(name, len(_shape(value)), tuple(moves))
 
     def _is_inner(self, node: Node) -> bool:
         """A Split's other parts are yet to be reached, so it counts if it serves just three."""
@@ -250,12 +256,13 @@ class _Reader:
         is_projection = node.op == "Split" and len(readers) == len(node.outputs) == 3
         return is_projection or self.taken.issuperset(readers)
 
-    def _with_mask(
-        self, between: list[Node], keys: Container[Value], translation: Translation
-    ) -> tuple[list[Node], Value | None, Value | None]:
-        """Also the nodes that make this layer's mask, the flags that hide keys, and what is cut."""
-        last, flags = between[-1] if between else None, None
-        for mask in last.reads if last and last.op == "Add" else ():
+    def _scoring(
+        self, scores: Value, between: list[Node], keys: Container[Value]
+    ) -> tuple[Epilogue, str]:
+        """With the nodes that make this layer's mask. Also names the flags that hide keys."""
+        translation, flags, whole = Translation(scores), None, None
+        result = between[-1].outputs[0] if between else scores
+        for mask in between[-1].reads if between and between[-1].op == "Add" else ():
             choice = self.maker(mask, "Where")
             if choice and None not in (numbers := list(map(scalar, choice.inputs[1:]))):
                 self.take(choice)
@@ -263,8 +270,13 @@ class _Reader:
                 flags = mask if numbers[1] == -inf and len(between) == 2 else None
             if whole := self._uncut(mask, keys):
                 translation.redefine(mask, translation.operand(whole, mask.observed))
-                return between, flags and whole, whole
-        return between, flags, None
+                flags = flags and whole
+                break
+        scoring, operands = epilogue_of(translation, between, scores, result), translation.operands
+        self.inputs |= operands
+        accesses = [replace(a, may_be_longer=operands[a.name] is whole) for a in scoring.operands]
+        visible = (a.name for a in accesses if a.varies and operands[a.name] is flags)
+        return replace(scoring, operands=tuple(accesses)), next(visible, "")
 
     def _uncut(self, mask: Value, keys: Container[Value]) -> Value | None:
         """The mask of which this is the part up to the keys' length."""
@@ -275,18 +287,43 @@ class _Reader:
             or _numbers(cut.input(4)) not in (None, [1])
         ):
             return None
-        listing = self.maker(cut.input(2), "Unsqueeze")
-        pick = self.maker(listing and listing.reads[0], "Gather")
-        shape = self.maker(pick and pick.reads[0], "Shape")
-        if not (listing and pick and shape and shape.reads[0] in keys and not shape.attributes):
+        length = self._size(cut.input(2), 2)
+        if not length or length[0].reads[0] not in keys:
             return None
         is_steady = all(value is None or value.is_constant for value in cut.inputs[3:])
-        if not (is_steady and _is_last_axis(_numbers(cut.input(3))) and len(shape_of(mask)) == 4):
+        if not (is_steady and _is_last_axis(_numbers(cut.input(3))) and len(_shape(mask)) == 4):
             return None
-        if _numbers(pick.input(1)) not in (2, -2):
-            return None
-        self.take(cut, listing, pick, shape)
+        self.take(cut, *length)
         return cut.reads[0]
+
+    def _size(self, value: Value | None, axis: int, readers: int = 1) -> list[Node]:
+        """The Shape and the two nodes that list one size of a tensor, if those make this value."""
+        listing = self.maker(value, "Unsqueeze")
+        pick = self.maker(listing.reads[0] if listing else None, "Gather")
+        shape = self.maker(pick.reads[0] if pick else None, "Shape", readers=readers)
+        if not (listing and pick and shape) or shape.attributes:
+            return []
+        return [shape, pick, listing] if _numbers(pick.input(1)) == axis else []
+
+    def _merged(self, heads: Value) -> tuple[Value, Layout]:
+        """Behind the Reshape that joins the heads, whose sizes may be another tensor's."""
+        node, (batch, queries, count, size) = self.reader(heads, "Reshape"), _shape(heads)
+        if not (node and node.reads[1:] and self.maker(heads)):
+            return heads, "by_query"
+        if _shape(node.outputs[0]) != (batch, queries, count * size):
+            return heads, "by_query"
+        joint = self.maker(node.reads[1], "Concat")
+        if joint and len(joint.reads) == 3 and _numbers(joint.reads[2]) in ([-1], [count * size]):
+            first, second = (self._size(joint.reads[axis], axis, readers=2) for axis in (0, 1))
+            if first and second and first[0] is second[0] and len(_shape(first[0].reads[0])) == 3:
+                self.take(node, joint, *first, *second)
+                self.inputs["like"] = first[0].reads[0]
+                return node.outputs[0], "merged"
+        if node.attributes.get("allowzero"):
+            return heads, "by_query"
+        self.take(node)
+        self.inputs["output_shape"] = node.reads[1]
+        return node.outputs[0], "merged"
 
 
 def _part_of(cut: Node, x: Value, size: int) -> range | None:

@@ -15,6 +15,8 @@ from collage.kernels.matching.translate import Translation
 from collage.kernels.matching.weights import Matrix
 from collage.plan.machine import Isa
 
+TRANSPOSED_PRODUCT = "com.microsoft.FusedMatMul"  # It has a Gemm's factor and flags.
+
 
 def is_pointwise(node: Node) -> bool:
     weights = node.input(1)
@@ -31,7 +33,8 @@ def matrix_of(node: Node) -> Matrix:
         need(is_pointwise(node), "it is not pointwise")
         return Matrix(weights, 1, 0)
     need(len(shape) == 2, "its weights are not one matrix")
-    need(not node.attributes.get("transA"), "its rows are transposed")
+    flags = ("transA", "transBatchA", "transBatchB")
+    need(not any(map(node.attributes.get, flags)), "its rows are transposed")
     return Matrix(weights, 1, 0) if node.attributes.get("transB") else Matrix(weights, 0, 1)
 
 

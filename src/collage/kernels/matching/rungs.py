@@ -36,7 +36,7 @@ _FINE = 1e3  # times float32's error
 def can_condition(graph: Graph, node: Node, micro: MicroKernel) -> bool:
     is_wanted = micro.scaling is not None and micro.scaling.wants_conditioning
     # A fine rung gains from it where a few channels are huge, which is in transformers' products.
-    is_wanted &= micro.error > _FINE or node.op in ("Gemm", "MatMul")
+    is_wanted &= micro.error > _FINE or not node.op.startswith("Conv")
     return is_wanted and node.name in graph.calibration
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ _MOST_SIBLINGS = 4
 
 @dataclass(frozen=True, eq=False)
 class _Joined(Value):
-    """Constants side by side, which are read only when they are needed. A number is so many zeros."""
+    """Constants side by side, which are read only when needed. A number is so many zeros."""
 
     parts: tuple[Value | int, ...] = ()
 
@@ -42,6 +43,12 @@ def _joined(name: str, parts: Sequence[Value | int], shape: Shape) -> Value:
     stub = TensorProto(data_type=TensorProto.FLOAT, dims=shape, data_location=TensorProto.EXTERNAL)
     kind = helper.make_tensor_type_proto(TensorProto.FLOAT, shape)
     return _Joined(name, kind, (shape,), stub, parts=tuple(parts))
+
+
+def _listed(name: str, numbers: Sequence[int]) -> Value:
+    tensor = numpy_helper.from_array(np.array(numbers), name)
+    kind = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    return Value(name, kind, ((len(numbers),),), tensor)
 
 
 def _bias_of(graph: Graph, product: Node) -> tuple[Node, Value] | None:
@@ -62,10 +69,8 @@ def sibling_offers(scope: Region) -> Iterator[rules.Offer]:
             bias = _bias_of(graph, node)
             layer = Region.of(graph, [node.index, *([bias[0].index] if bias else [])])
             if layer.members <= scope.members:
-                depth, columns = shape_of(
-                    node.reads[1]
-                )  # One with ragged vectors spoils no others.
-                groups[node.reads[0], depth, columns % LINE and columns].append(layer)
+                columns = shape_of(node.reads[1])[1]  # A ragged width must not spoil the others.
+                groups[node.reads[0], columns if columns % LINE else 0].append(layer)
     for layers in groups.values():
         for first in range(0, len(layers) - 1, _MOST_SIBLINGS):
             yield rules.Offer(united(layers[first : first + _MOST_SIBLINGS]))
@@ -73,12 +78,15 @@ def sibling_offers(scope: Region) -> Iterator[rules.Offer]:
 
 @lru_cache(256)  # What is found out about the joined weights is kept with them.
 def as_one_product(region: Region) -> Region:
-    """A MatMul, perhaps an Add, and a Split whose outputs are the region's."""
-    need(rules.Offer(region) in sibling_offers(region), "it is not products of one input")
+    """What is in front, a MatMul, perhaps an Add, and a Split whose outputs are the region's."""
+    before = list(takewhile(lambda node: node.op != "MatMul", region.nodes))
+    layers = Region.of(region.graph, region.indices[len(before) :])
+    need(rules.Offer(layers) in sibling_offers(layers), "it is not products of one input")
     graph, products = region.graph, [node for node in region.nodes if node.op == "MatMul"]
     first, biases = products[0], [_bias_of(graph, node) for node in products]
     outputs = [(b[0] if b else node).outputs[0] for node, b in zip(products, biases, strict=True)]
-    widths, nodes = [shape_of(node.reads[1])[1] for node in products], list[Node]()
+    widths = [shape_of(node.reads[1])[1] for node in products]
+    nodes = [replace(node, index=index) for index, node in enumerate(before)]
     shape = shape_of(first.reads[1])[0], sum(widths)
 
     def add(op: str, *inputs: Value, results: Sequence[Value] = (), **attributes: Any) -> Value:
@@ -95,19 +103,9 @@ def as_one_product(region: Region) -> Region:
     if any(biases):
         rows = [bias[1] if bias else width for bias, width in zip(biases, widths, strict=True)]
         result = add("Add", result, _joined(f"{first.name}/bias", rows, shape[1:]))
-    axis, stated = (
-        len(shape_of(result)) - 1,
-        numpy_helper.from_array(np.array(widths), f"{first.name}/widths"),
-    )
+    axis = len(shape_of(result)) - 1
     if first.opset >= 13:
-        kind = helper.make_tensor_type_proto(TensorProto.INT64, stated.dims)
-        add(
-            "Split",
-            result,
-            Value(stated.name, kind, ((len(widths),),), stated),
-            results=outputs,
-            axis=axis,
-        )
+        add("Split", result, _listed(f"{first.name}/widths", widths), results=outputs, axis=axis)
     else:
         add("Split", result, results=outputs, axis=axis, split=widths)
     channels = graph.calibration.get(first.name)
@@ -116,6 +114,6 @@ def as_one_product(region: Region) -> Region:
         nodes=tuple(nodes),
         values={value.name: value for node in nodes for value in (*node.reads, *node.outputs)},
         outputs=[Argument(value.name, "tensor(float)", []) for value in outputs],
-        calibration={nodes[0].name: channels} if channels else {},
+        calibration={nodes[len(before)].name: channels} if channels else {},
     )
     return Region.whole(rewritten)

@@ -23,7 +23,7 @@ from collage.kernels.codegen.builder import (
     negated,
 )
 from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.strided import moved
+from collage.kernels.codegen.strided import moved, require_stated
 from collage.kernels.codegen.transcendental import exp_of_negative
 from collage.kernels.codegen.vector import (
     converted,
@@ -40,6 +40,8 @@ from collage.kernels.program import WAYS
 
 LOWEST = -3.4028234663852886e38
 SIDES = "keys", "values"
+
+Layout = Literal["by_head", "by_query", "merged"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class CachedHeads:
     scoring: Epilogue
     visible: str  # the operand of the scoring, if any, that is false where a score becomes -inf
     zeroes_nan: bool  # A query whose keys are all masked gives zeros.
-    output: Literal["by_head", "by_query", "merged"]
+    # A merged one has the shape that the input `output_shape` states, or the rows of `like`.
+    output: Layout
 
     @property
     def sharing(self) -> int:
@@ -101,6 +104,10 @@ class BoundHeads:
             self._check_lengths()
         if heads.rotary:
             self._check_angles(heads.rotary)
+        if b.has("output_shape"):
+            require_stated(b, "output_shape", self.shapes["output"], 3)
+        if b.has("like"):
+            b.require(*map(equal, b.shape("like", 3)[:2], (self.batch, self.queries)))
         self.scoring = heads.scoring.bind(b, [self.batch, heads.count, self.queries, self.longest])
 
     def _shape(self, side: str, rows: Expr) -> list[Expr]:

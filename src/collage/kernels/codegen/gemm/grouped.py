@@ -9,7 +9,6 @@ then scaled into float totals. Codes are unsigned, and lie in planes of 8, 4, 2 
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add, or_
@@ -42,7 +41,7 @@ from collage.plan.machine import Isa
 
 _WORDS = RUN // 4
 _FACTS = 2  # words behind a group of a row
-_WORDS_AHEAD = 1024  # that a few rows prefetch
+_STEPS_AHEAD = 512  # that are prefetched
 _NEGLIGIBLE, _HUGE = 1e-30, 1e30
 
 
@@ -89,9 +88,7 @@ class GroupedUnit(VectorUnit):
         with b.loop(work.iterations) as i:
             work.prefetch(i)
             lines, left = work.panel.at(i * self.lines * width), work.run(i).hoisted()
-            for word in range(0, self.lines * width * (work.streams > 1), lines.line):
-                (lines + _WORDS_AHEAD + word).prefetch()
-            (steps + i * width + _WORDS_AHEAD // 2).prefetch()
+            (steps + i * width + _STEPS_AHEAD).prefetch()
             facts = [
                 left + row * work.strides[0] + self.group // 4 for row in range(work.tile.rows)
             ]
@@ -165,17 +162,16 @@ class GroupedUnit(VectorUnit):
         """As MatMulNBits rounds them. They are conditioned first if the kernel has that tensor."""
         groups, words = rows.depth // self.group, self.group // 4 + _FACTS
         codes = b.allocate("int8x4", rows.most * groups * words)
-        with nullcontext() if is_new is None else b.when(is_new), b.outlined():
-            with b.loop(rows.count) as row:
-                source = read(row)
+        with b.when(is_new), b.outlined(), b.loop(rows.count) as row:
+            source = read(row)
 
-                def round_(group: Expr) -> Expr:
-                    depths = [group * self.group + i for i in range(0, self.group, b.lanes)]
-                    floats = _conditioned(b, [source(depth, None) for depth in depths], depths)
-                    return self._round(b, floats, codes.at((row * groups + group) * words))
+            def round_(group: Expr) -> Expr:
+                depths = [group * self.group + i for i in range(0, self.group, b.lanes)]
+                floats = _conditioned(b, [source(depth, None) for depth in depths], depths)
+                return self._round(b, floats, codes.at((row * groups + group) * words))
 
-                sizes = reduced(b, map(round_, b.unrolled(groups, 2)), add, 0.0)
-                b.require(negated(b.any_lane(negated(sizes < splat(b, _HUGE)))))
+            sizes = reduced(b, map(round_, b.unrolled(groups, 2)), add, 0.0)
+            b.require(negated(b.any_lane(negated(sizes < splat(b, _HUGE)))))
         own = Rows(lambda plane: codes, rows.count, rows.most, groups * self.lines, groups * words)
         return replace(own, run=self.lines, run_stride=words, may_be_few=rows.may_be_few)
 

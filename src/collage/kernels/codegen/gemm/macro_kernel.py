@@ -5,8 +5,8 @@
         for each piece of the depth      the piece stays in the cache
           for each tile of rows          the micro-kernel, which prefetches the next piece
 
-A few rows cannot hide that prefetch. They wait for memory, and the processor fetches only a little
-way ahead in one stream of it. So they take a panel whole, and read its parts side by side.
+A few rows cannot hide that prefetch. They wait for memory, so they take the panels whole, as one
+stream that they fetch a page ahead.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,14 +29,14 @@ from collage.kernels.codegen.builder import (
 from collage.kernels.codegen.gemm.balanced_rows import balanced_rows
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_rows, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import PairedUnit, Scales, Tile, TileProduct
 from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
-_STREAMS = 4
+_LINES_AHEAD = 64
 _ROWS_AHEAD = 4  # that are prefetched while a matrix is packed
 _MOST_UNROLLED_LINES = 31  # of prefetches. More are a loop, which fetches just the tile's share.
 _MOST_STEPS = 4  # in an iteration, where the rows' layout leaves the choice
@@ -68,9 +68,9 @@ class MacroKernel:
             for height in sorted({1, 2, tile.rows}) if rows.may_be_few else ():
                 with b.when(rows.count <= height):
                     few = replace(rows, count=height, edge="padded", tile_stride=0)
-                    whole = replace(panels, schedule=Schedule())
+                    whole = replace(panels, schedule=replace(panels.schedule, piece=0))
                     quiet = replace(sums, prefetch=None)
-                    self._nest(replace(tile, rows=height), few, whole, quiet, _STREAMS)
+                    self._nest(replace(tile, rows=height), few, whole, quiet, is_few=True)
                 branches.enter_context(b.otherwise())
             if rows.edge == "overlapping":
                 with b.when(rows.count < tile.rows):
@@ -129,7 +129,9 @@ class MacroKernel:
                 for i, x in enumerate(transpose(b, [(column + row).load(mask) for column in own])):
                     (target + (row + i) * vectors * lanes).store(x)
 
-    def _nest(self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, streams: int = 1) -> None:
+    def _nest(
+        self, tile: Tile, rows: Rows, panels: Panels, sums: Sums, *, is_few: bool = False
+    ) -> None:
         b, width = self.b, tile.vectors * self.b.lanes
         pieces = self._pieces(rows, panels)
         steps = rows.run or self._steps(rows.depth, pieces)
@@ -152,10 +154,12 @@ class MacroKernel:
                     if rows.is_far
                     else self._fetch_weights(panels, piece, steps, group, groups)
                 )
+                if is_few and panels.schedule.fetching_tiles:
+                    prefetch = partial(_fetch_ahead, piece.weights, steps * width)
                 target = results if sums.finish else results + row * sums.stride + panel * width
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
-                    *(target, sums.stride, is_first, prefetch, streams),
+                    *(target, sums.stride, is_first, prefetch, is_few),
                     *(self._scales(rows, panels, place), starts, rows.part_stride),
                 )
                 self.unit.multiply(b, work)
@@ -280,6 +284,11 @@ def _part(b: Builder, depth: Expr, steps: int, parts: Expr, number: Expr) -> tup
         return number * (count // parts), count // parts
     first = b.let(divide(count * number, parts))
     return first, b.let(divide(count * (number + 1), parts) - first)
+
+
+def _fetch_ahead(weights: Pointer, words: int, iteration: Expr) -> None:
+    for word in range(0, words, weights.line):
+        (weights + iteration * words + word + _LINES_AHEAD * weights.line).prefetch(cache_level=2)
 
 
 def _fetch_rows(rows: Rows, left: Pointer, height: int, iteration: Expr) -> None:

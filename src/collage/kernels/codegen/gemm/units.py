@@ -1,8 +1,8 @@
 """The ways to multiply a tile: in vector registers: plainly, by pairs, or in 16 bits."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import cycle, product
 from math import gcd
 from typing import ClassVar
 
@@ -61,7 +61,7 @@ class TileProduct:
     sums_stride: Expr
     is_first: Expr = None  # Unless this holds or is None, the product is added to the sums.
     prefetch: Callable[[Expr], None] = lambda iteration: None  # in each iteration
-    streams: int = 1  # parts of the depth that are read side by side
+    is_few: bool = False  # The rows are so few that each sum needs several chains.
     scales: Scales | None = None
     run_starts: Pointer | None = None  # of each iteration, in place of its stride
     part_stride: Expr = 0
@@ -152,28 +152,17 @@ class VectorUnit:
     def multiply(self, b: Builder, work: TileProduct) -> None:
         tile, lanes, steps = work.tile, b.lanes, work.steps
         cells, zeros = work.cells, work.zeros(b)
-        copies = min(work.streams, ceil_div(_CHAINS, len(cells)))
-        totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
         unrolled = steps if b.isa.registers < 32 else gcd(steps, _UNROLLED)
-        unrolled = max(1 if work.streams > 1 else unrolled, self.depth_step)
-
-        def accumulate(starts: Sequence[Expr], length: Expr) -> None:
-            with b.loop(length) as i:
-                work.prefetch(i)
-                with b.loop(steps // unrolled) as part:
-                    runs = range(0, unrolled, self.depth_step)
-                    for within, (stream, start) in product(runs, enumerate(starts)):
-                        step = part * unrolled + within
-                        line = work.panel + ((start + i) * steps + step) * (tile.vectors * lanes)
-                        left = work.run(start + i) + step * work.strides[2]
-                        self._run(b, work, left, line, totals[stream % copies])
-
-        if work.streams == 1:
-            accumulate([0], work.iterations)
-        else:
-            length, rest = divmod(work.iterations, work.streams)
-            accumulate([stream * length for stream in range(work.streams)], length)
-            accumulate([work.iterations - rest], rest)
+        runs = range(0, unrolled := max(unrolled, self.depth_step), self.depth_step)
+        copies = min(len(runs), ceil_div(_CHAINS, len(cells))) if work.is_few else 1
+        totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
+        with b.loop(work.iterations) as i:
+            work.prefetch(i)
+            with b.loop(steps // unrolled) as part:
+                for within, own in zip(runs, cycle(totals), strict=False):
+                    step = part * unrolled + within
+                    line = work.panel + (i * steps + step) * (tile.vectors * lanes)
+                    self._run(b, work, work.run(i) + step * work.strides[2], line, own)
         first, *others = totals
         work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
 

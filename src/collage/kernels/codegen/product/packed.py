@@ -30,6 +30,7 @@ from collage.kernels.codegen.gemm.operands import Place, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.row_output import RowOutput
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.product.front import Front
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div
@@ -55,6 +56,7 @@ class PackedRows:
     depth: int
     block: int  # the most rows that are packed at once
     prologue: Prologue | None = None  # of a convolution
+    front: Front | None = None  # of a matrix
 
     def bind(self, b: Builder, gemm: Gemm) -> "BoundPackedRows":
         return BoundPackedRows(self, b, gemm)
@@ -71,6 +73,8 @@ class BoundPackedRows:
         else:
             *self.grid, depth = b.shape("input", source.rank)
             b.require(equal(depth, source.depth))
+            if source.front:
+                source.front.check(b, [*self.grid, depth])
         self.most_rows, self.has_gaps = source.block, False
         self.depth = gemm.weights.depth  # of a part, in whole vectors
         self.run_stride = self.tile.rows * b.lanes
@@ -83,6 +87,7 @@ class BoundPackedRows:
         self.is_in_place = is_plain and parts == 1 and gemm.micro_kernel.rounds_rows
         floats = 0 if self.is_in_place else parts * source.block * parts * self.depth
         self.packed = b.allocate("float32", floats)
+        self.computed = source.front and b.allocate("float32", source.block * source.depth)
 
     def tasks(self, chunks: int) -> Tasks:
         rows = self.b.let(prod(self.grid, start=index(1)))
@@ -92,9 +97,13 @@ class BoundPackedRows:
         return self.b.runs(share.first, share.end, self.grid)
 
     def pack(self, share: Share) -> None:
+        b, depth, unit = self.b, self.source.depth, self.parts * self.tile.rows
+        if self.source.front and self.computed:
+            with b.outlined(), b.loop(share.count) as row:
+                for column, x, mask in self.source.front.vectors(b, share.first + row, depth):
+                    (self.computed + row * depth + column).store(x, mask)
         if self.is_in_place:
             return
-        b, depth, unit = self.b, self.source.depth, self.parts * self.tile.rows
         starts = b.stack_array("int64", self.source.block)  # worked out once, for every depth
         with b.loop(divide_up(share.count, unit) * unit) as row:
             tile, within = b.split(row, [0, self.tile.rows])
@@ -104,7 +113,7 @@ class BoundPackedRows:
                 (self.packed + starts[row] + vector * self.run_stride).store(splat(b, 0.0))
         if not self.source.prologue:
             with b.loop(share.count) as row:
-                source = b.tensor("input").at((share.first + row) * depth)
+                source = self._matrix(share).at(row * depth)
                 target = self.packed + starts[row]
                 for column, mask in b.vectors(depth):
                     (target + column * self.tile.rows).store((source + column).load(mask))
@@ -126,7 +135,7 @@ class BoundPackedRows:
         b, data, depth = self.b, self.b.tensor("input"), self.depth
         sizes = share.count, self.source.block, depth
         if not self.source.prologue:
-            first = data.at(share.first * depth)
+            first = self._matrix(share)
             yield Rows(lambda plane: first, *sizes, depth, may_be_few=True)
             return
         (*_, height, width), (tall, wide) = b.shape("input", 4), self.source.prologue.strides
@@ -145,6 +154,9 @@ class BoundPackedRows:
             is_far=True,
             start=start,
         )
+
+    def _matrix(self, share: Share) -> Pointer:
+        return self.computed or self.b.tensor("input").at(share.first * self.source.depth)
 
     def laid_out(self, plane: Callable[[Expr], Pointer], count: Expr) -> Rows:
         return Rows(

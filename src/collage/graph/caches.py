@@ -1,0 +1,36 @@
+"""Finds a decoder's caches: the outputs that its caller feeds back in the next step."""
+
+from collections.abc import Container, Iterator
+
+import onnx
+
+from collage.graph.graph import op_of, subgraphs
+
+# For each op, the position of its past keys. Values follow, and outputs 1 and 2 are the presents.
+_PASTS = {
+    "Attention": 4,
+    "com.microsoft.GroupQueryAttention": 3,
+    "com.microsoft.MultiHeadAttention": 6,
+}
+
+
+def caches_of(model: onnx.ModelProto) -> frozenset[str]:
+    graph = model.graph
+    pasts = {value.name for value in graph.input if len(value.type.tensor_type.shape.dim) == 4}
+    return frozenset(_extensions(graph, pasts)) & {value.name for value in graph.output}
+
+
+def _extensions(graph: onnx.GraphProto, pasts: Container[str]) -> Iterator[str]:
+    for node in graph.node:
+        op, inputs = op_of(node), [*node.input, ""]
+        if op == "Concat" and inputs[0] in pasts and node.attribute[0].i in (2, -2):
+            yield node.output[0]
+        elif op in _PASTS and inputs[min(_PASTS[op], len(node.input))] in pasts:
+            yield from node.output[1:3]
+        for branch in subgraphs(node) if op == "If" else ():
+            if found := set(_extensions(branch, pasts)):
+                # In a merged decoder's steps, constants stand for the encoder's keys and values.
+                found.update(own.output[0] for own in branch.node if own.op_type == "Constant")
+                found.update(tensor.name for tensor in branch.initializer)
+                pairs = zip(node.output, branch.output, strict=False)
+                yield from (name for name, own in pairs if own.name in found)
