@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 
 from benchmarks.budgets import measure_budgets
+from benchmarks.generation import race as generation
 from benchmarks.measure import measure
 from benchmarks.menagerie import NAMES, SHIPPED, build, corpus
-from benchmarks.report import BUDGETS, SETTINGS, write_report
+from benchmarks.report import BUDGETS, GENERATION, SETTINGS, write_report
 from collage.plan.machine import this_isa
 
 RESULTS = Path("build/benchmark", this_isa().name)
@@ -16,12 +17,12 @@ RESULTS = Path("build/benchmark", this_isa().name)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(NAMES + SHIPPED))
-    parser.add_argument("--setting", choices=[*SETTINGS, BUDGETS], action="append")
+    parser.add_argument("--setting", choices=[*SETTINGS, BUDGETS, GENERATION], action="append")
     parser.add_argument("--report-only", action="store_true", help="use the results so far")
     parser.add_argument("--no-baselines", action="store_true", help="skip Greedy and No kernels")
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    keys = [] if arguments.report_only else arguments.setting or [*SETTINGS, BUDGETS]
+    keys = [] if arguments.report_only else arguments.setting or [*SETTINGS, BUDGETS, GENERATION]
     for key in (key for key in keys if key in SETTINGS):
         setting = SETTINGS[key]
         group = SHIPPED if key == "shipped" else NAMES
@@ -42,6 +43,10 @@ def main() -> None:
             print(f"{name}: under accuracy budgets", flush=True)
             row = measure_budgets(build(name), threads=2)
             (RESULTS / f"{BUDGETS}-{name}.json").write_text(json.dumps(row, indent=1))
+    for name in arguments.names or generation.MODELS if GENERATION in keys else ():
+        if name in generation.MODELS:
+            rows = generation.measure(name)
+            (RESULTS / f"{GENERATION}-{name}.json").write_text(json.dumps(rows, indent=1))
     write_report(RESULTS, Path("docs"))
 
 

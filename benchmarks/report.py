@@ -10,6 +10,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.budget_tables import budget_tables
+from benchmarks.generation.exports import MODELS
+from benchmarks.generation.tables import generation_tables
 from benchmarks.measure import BACKENDS, COLLAGE, GREEDY, HOST, NO_KERNELS
 from benchmarks.menagerie import NAMES, SHIPPED, corpus
 from benchmarks.peers import PEERS
@@ -28,7 +30,7 @@ class Setting:
     callers: int = 1  # at once
 
 
-BUDGETS = "budgets"  # a setting of another kind
+BUDGETS, GENERATION = "budgets", "generation"  # a setting of another kind
 SETTINGS = {
     "main": Setting("2 threads, batch 1", 2, 1, NAMES),
     "shipped": Setting("2 threads", 2, 1, SHIPPED),
@@ -49,6 +51,7 @@ def write_report(results: Path, docs: Path) -> None:
         + _cold_parts(results),
         f"{target.isa} on models as they ship": _exact_parts(results, "shipped"),
         f"{target.isa} under budgets": list(budget_tables(lowered)) if lowered else [],
+        f"{target.isa} in generation": list(generation_tables(_rows(results, GENERATION, MODELS))),
     }
     for title, parts in sections.items():
         if parts:

@@ -15,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import venv
 from pathlib import Path
 from statistics import median
 
@@ -26,6 +25,7 @@ from PIL import Image
 import collage
 from benchmarks.menagerie.corpus import passages_of, printed
 from benchmarks.menagerie.published import RAPIDOCR
+from benchmarks.programs.environments import python_with
 from benchmarks.sections import table
 
 ROOT = Path("build/programs").absolute()
@@ -43,16 +43,6 @@ _MINILM_FILES += ["tokenizer.json", "tokenizer_config.json"]
 _PAGES, _TEXTS = (8, 3), (96, 48)  # recorded, and timed
 _COSINE, _SAME = 0.999, 1e-4
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "ANONYMIZED_TELEMETRY": "False", "ORT_DISABLE_TELEMETRY": "1"}
-
-
-def python_with(library: str) -> Path:
-    folder = ROOT / library
-    if not (folder / "ready").exists():
-        venv.create(folder, clear=True, with_pip=True)
-        install = ["-m", "pip", "install", "--quiet", *REQUIREMENTS[library]]
-        subprocess.run([folder / "bin/python", *install], check=True)
-        (folder / "ready").touch()
-    return folder / "bin/python"
 
 
 def minilm_folder() -> Path:
@@ -91,7 +81,8 @@ def agreement(found: np.ndarray, expected: np.ndarray, *, is_exact: bool) -> tup
 
 
 def measure(library: str, rounds: int, work: Path) -> tuple[list[str], bool]:
-    python, minilm, output = python_with(library), minilm_folder(), work / "results.npz"
+    python = python_with(ROOT / library, REQUIREMENTS[library])
+    minilm, output = minilm_folder(), work / "results.npz"
 
     def run(program: list[object], inputs: Path, **variables: str) -> dict[str, np.ndarray]:
         command = [*program, library, inputs, minilm, output]

@@ -4,7 +4,7 @@ import pytest
 
 from collage.confirm.comparison import Entry
 from collage.cost.timing import Ratio
-from collage.report.summary import of_race
+from collage.report.summary import EXEC, of_race
 from collage.report.text import percent
 from tests.report.plans import RACE, against_host, plan_for
 
@@ -51,7 +51,7 @@ def test_it_says_how_much_faster_and_what_to_do(plans, race, kind, speed, step):
 
 
 def test_a_store_is_served_by_exec(plans):
-    step = of_race(RACE, plans["mix"], in_store=True).next
+    step = of_race(RACE, plans["mix"], usage=EXEC).next
     assert "collage exec" in step and "collage.load" not in step
 
 

@@ -69,11 +69,12 @@ class Workload:
     is_frozen: bool = False
     is_pinned: bool = False
     is_made_up: bool = False  # The user gave no samples.
+    others: Sequence[Feeds] = ()  # real samples of other shapes, which need not be made up then
 
     @cached_property
     def cases(self) -> Cases:
-        untuned: Sequence[Feeds] = ()
-        if self.has_open_sizes:
+        untuned = self.others
+        if self.has_open_sizes and not untuned:
             with suppress(JobFailed):  # A size that the model does not expect may crash the host.
                 arguments = self.graph, self.samples, self.runner.target.threads
                 untuned = self.runner.workers.call(untuned_samples, *arguments)

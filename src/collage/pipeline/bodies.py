@@ -58,7 +58,7 @@ def with_searched_bodies(
         if terms and (split := _branch_samples(graph, node, name, model, terms.split)):
             budget = terms.budget.renamed([output.name for output in own.outputs])
             own, own_terms = calibrated(own, split, budget, inner)
-        part = replace(workload, graph=own, samples=samples, runner=inner, is_pinned=False)
+        part = Workload(own, samples, inner, workload.is_frozen, is_made_up=workload.is_made_up)
         part = with_searched_bodies(part, searched)
         bodies += (Body(node.name, name, part.graph, *x) for x in _plans(part, own_terms, searched))
     return replace(workload, graph=replace(graph, bodies=tuple(bodies)))

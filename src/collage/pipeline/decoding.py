@@ -28,6 +28,13 @@ def timed_calls(samples: Sequence[Feeds]) -> list[Feeds]:
     return [Weighted(own[len(own) // 2], float(weight / mean)) for own, weight in kinds]
 
 
+def other_calls(samples: Sequence[Feeds], timed: Sequence[Feeds]) -> list[Feeds]:
+    """A step and a prompt of other sizes, to check on. Their inputs' sizes depend on each other."""
+    known = set(map(_bytes, timed))
+    unknown = ([feeds for feeds in own if _bytes(feeds) not in known] for own in _sorted(samples))
+    return [own[0] for own in unknown if own]
+
+
 def judged_calls(samples: Sequence[Feeds]) -> list[Feeds]:
     """For an accuracy budget. Prompts come first, as they also show what a lowered cache does."""
     steps, prompts = _sorted(samples)

@@ -24,7 +24,7 @@ CONFIG = "genai_config.json"
 
 _BUNDLE = "bundle"
 _MADE_UP_TOKENS, _MOST_TOKENS, _MOST_PROMPTS = 128, 512, 16
-_MADE_UP = "The prompt was made up: pass --inputs a folder of .txt files to check on real ones."
+_MADE_UP = "The prompts were made up: pass --inputs a folder of .txt files to check on real ones."
 _LARGEST_COPY = 64 << 20  # bytes of a file beside the model. Larger ones are weights.
 
 
@@ -77,7 +77,7 @@ def optimize_folder(
     _check_output(output)
     given: Any = keywords.get("inputs")
     prompts = _prompts(folder, [given] if isinstance(given, str | PathLike) else given or ())
-    keywords["inputs"] = list(_samples(folder, prompts or [_made_up_prompt(folder)], threads))
+    keywords["inputs"] = list(_samples(folder, prompts or _made_up_prompts(folder), threads))
     result = optimize(folder.model, **keywords)
     result.save(output / _BUNDLE, fallback=fallback)
     _write_beside(folder, output)
@@ -119,11 +119,11 @@ def _prompts(folder: GenaiFolder, sources: Sequence[Any]) -> list[list[int]]:
     return list(prompts.values())
 
 
-def _made_up_prompt(folder: GenaiFolder) -> list[int]:
+def _made_up_prompts(folder: GenaiFolder) -> list[list[int]]:
     count = min(_MADE_UP_TOKENS, folder.config["model"].get("context_length", _MADE_UP_TOKENS))
-    return list(
-        np.random.default_rng(0).integers(folder.config["model"].get("vocab_size", 2), size=count)
-    )
+    words = folder.config["model"].get("vocab_size", 2)
+    tokens = np.random.default_rng(0).integers(words, size=count).tolist()
+    return [tokens, tokens[count // 3 :]]
 
 
 def _samples(

@@ -21,7 +21,7 @@ from collage.graph.prepare import open_model, prepare
 from collage.graph.samples import made_up_sample, read_samples
 from collage.pipeline.accuracy import calibrated, with_accuracy
 from collage.pipeline.bodies import with_searched_bodies
-from collage.pipeline.decoding import judged_calls, timed_calls
+from collage.pipeline.decoding import judged_calls, other_calls, timed_calls
 from collage.pipeline.options import Options
 from collage.pipeline.outcome import outcome_notes
 from collage.pipeline.plans import first_wrong_region, plan_of
@@ -31,6 +31,7 @@ from collage.plan.target import HOST
 from collage.precision.budget import budget_for
 from collage.precision.lowering import Lowering, Terms
 from collage.precision.samples import distinct, split, timed
+from collage.runtime.ort import Feeds
 from collage.search.offers import Offers
 from collage.search.pins import pinned_nodes
 from collage.search.search import Placement, Search
@@ -51,8 +52,10 @@ def prepared(
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
+    others: list[Feeds] = []
     if (caches := caches_of(model.proto)) and samples and not options.freeze:
         samples = timed_calls(every)
+        others = other_calls(every, samples)
         every = distinct(judged_calls(every)) if options.accuracy is not None else samples
     elif options.accuracy is not None:
         samples = timed(every := distinct(samples), freeze=options.freeze)
@@ -65,7 +68,9 @@ def prepared(
     if options.accuracy is not None:
         budget = budget_for(options.accuracy, graph, caches)
         graph, terms = calibrated(graph, split(every, graph, runner.target, budget), budget, runner)
-    workload = Workload(graph, samples, runner, options.freeze, bool(options.pins), is_made_up)
+    workload = Workload(
+        graph, samples, runner, options.freeze, bool(options.pins), is_made_up, others
+    )
     if options.ray is None and not why_not_here(runner.target, runner.backends):
         workload = with_searched_bodies(workload, partial(_searched_body, options), terms)
     return workload, terms

@@ -118,12 +118,13 @@ def grouped_operands(
     need(not channels or len(channels.means) == depth, "its calibration does not fit")
 
     @cache
-    def conditioning() -> Conditioning | None:
-        return channels and _conditioning(matrix, matrix.panels(depth, [lanes]), channels, depth)
+    def conditioning() -> Conditioning:
+        assert channels
+        return _conditioning(matrix, matrix.panels(depth, [lanes]), channels, depth)
 
     @cache
     def codes() -> GroupedCodes:
-        return grouped_codes(matrix.array(), unit.bits, lanes, conditioning())
+        return grouped_codes(matrix.array(), unit.bits, lanes, conditioning() if channels else None)
 
     operands: dict[str, Operand] = {
         "weights": packed_bytes(lambda: codes().weights, micro, width, column_axis=1),
@@ -131,7 +132,7 @@ def grouped_operands(
     }
     if channels:
         operands["biases"] = Constant(lambda: in_panels(codes().biases[None], width))
-        operands["conditioning"] = Constant(lambda: conditioning().table(lanes))  # type: ignore[union-attr]
+        operands["conditioning"] = Constant(lambda: conditioning().table(lanes))
     return operands
 
 

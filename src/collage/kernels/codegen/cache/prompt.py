@@ -4,6 +4,8 @@ A thread gathers and packs one group's keys and values. A task takes a block of 
 through both products, as far as any of them sees the keys.
 """
 
+from dataclasses import replace
+
 from collage.kernels.codegen.builder import (
     Builder,
     Expr,
@@ -85,10 +87,10 @@ class Prompt:
             scores = self.scores.at(row * self.score_row)
             _, total = bound.exponentiate(scores, place, count, depth)
             self.factors[row] = first_lane(b, bound.reciprocal(total))
-        runs = {"run": _KEYS_A_STEP, "run_stride": _KEYS_A_STEP}
+        weights = Rows(lambda _: self.scores, rows, self.block, depth, self.score_row)
         panels = self.sum_row // self.width, self.tile.vectors, self.depth
         macro_kernel.multiply(
-            Rows(lambda _: self.scores, rows, self.block, depth, self.score_row, **runs),
+            replace(weights, run=_KEYS_A_STEP, run_stride=_KEYS_A_STEP),
             Panels(self.packed_values, *panels, Schedule(_KEYS_AT_ONCE)),
             Sums(lambda _: self.sums, self.sum_row),
         )

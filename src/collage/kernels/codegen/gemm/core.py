@@ -111,7 +111,7 @@ class Gemm:
         source = self.source.bind(b, self)
         sink = self.sink.bind(b, self, source)
         tasks = source.tasks(ceil_div(self.weights.panels, self.weights.chunk))
-        shapes = [[*sink.shape[:-1], width] for width in self.widths] or [sink.shape]
+        shapes = [[*sink.shape[:-1], width] for width in self.widths] or [[*sink.shape]]
         b.launch(tasks.count, **dict(zip(b.outputs, shapes, strict=True)))
 
         share, macro_kernel = tasks.own(b), MacroKernel(b, self.micro_kernel, self.tile)

@@ -132,8 +132,9 @@ class GroupedUnit(VectorUnit):
                         x = b.let(broadcast(b, left[row * work.strides[0] + run * _WORDS + word]))
                         for v, own in enumerate(codes):
                             parts[row, v].set(self.multiply_add(b, own, x, parts[row, v].get()))
-                for cell, own in sums.items() if self.widen else ():
-                    own.set(self.widen(b, parts[cell].get(), own.get()))
+                if self.widen:
+                    for cell, own in sums.items():
+                        own.set(self.widen(b, parts[cell].get(), own.get()))
         return [[sums[row, v].get() for v in range(tile.vectors)] for row in range(tile.rows)]
 
     def _codes(self, b: Builder, lines: Pointer, width: int, word: int) -> Expr:

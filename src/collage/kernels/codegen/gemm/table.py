@@ -306,8 +306,8 @@ def _grouped(bits: int, unit: GroupedUnit, isas: tuple[str, ...]) -> MicroKernel
 _GROUPED = [
     _grouped(bits, unit, isas)
     for unit, isas, most in (
-        (GroupedUnit(_UINT8[0].unit.multiply_add), ("avx512vnni", "amx"), 8),
-        (GroupedUnit(_UINT8[1].unit.multiply_add), ("avxvnni",), 8),
+        (GroupedUnit(partial(_dot, "x86.avx512.vpdpbusd.512")), ("avx512vnni", "amx"), 8),
+        (GroupedUnit(partial(_dot, "x86.avx512.vpdpbusd.256")), ("avxvnni",), 8),
         (GroupedUnit(_signed_dot), ("neondot",), 7),
         (GroupedUnit(_add_pairs, widen=_widen), ("avx2", "avx512"), 7),  # Eight would saturate.
     )

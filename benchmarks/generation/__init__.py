@@ -1,0 +1,1 @@
+"""Generates text on Collage and on the engines that are built for it."""
