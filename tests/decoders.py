@@ -1,9 +1,15 @@
-"""Attention over a cache, in the forms that optimum and onnxruntime-genai export."""
+"""Attention over a cache and small language models, in the forms that optimum and onnxruntime-genai export."""
 
+import json
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.nets import Net, noise
 
@@ -139,3 +145,139 @@ def in_groups(net, x, depth, columns, bits=4, group=32, accuracy_level=4, **form
         **{"K": depth, "N": columns, "bits": bits, "block_size": group},
         accuracy_level=accuracy_level,
     )
+
+
+WORDS = 512
+
+
+def _language_model(net, layer, depth, attend, dense):
+    """Like Llama, with tied embeddings. `attend` takes a layer's number and its normalised rows."""
+    width = layer.heads * layer.size
+    table = net._named(noise(WORDS, width))
+
+    def normalized(x):
+        squares = net.ReduceMean(net.Pow(x, 2.0), [-1])
+        return net.Mul(
+            1 + noise(width) / 8, net.Mul(x, net.Div(1.0, net.Sqrt(net.Add(squares, 1e-5))))
+        )
+
+    x, presents = net.Gather(table, "input_ids"), []
+    for number in range(depth):
+        attended, *cache = attend(number, normalized(x))
+        x = net.Add(x, dense(attended, width, width))
+        gate, up = (dense(rows, width, 2 * width) for rows in [normalized(x)] * 2)
+        gated = net.Mul(net.Mul(gate, net.Sigmoid(gate)), up)
+        x = net.Add(net.Mul(x, 0.2), dense(gated, 2 * width, width))
+        for side, own in zip(("key", "value"), cache, strict=True):
+            (maker,) = (node for node in net.nodes if own in node.output)
+            presents.append(name := f"present.{number}.{side}")
+            for names in (maker.output, *(node.input for node in net.nodes)):
+                names[:] = [name if each == own else each for each in names]
+    return net.MatMul(net.Mul(normalized(x), 0.1), net.Transpose(table), out="logits"), *presents
+
+
+def _dense(net, x, depth, columns):
+    return net.MatMul(x, noise(depth, columns, seed=len(net.nodes)) / np.float32(depth**0.5))
+
+
+def _pasts(net, layer, number):
+    empty, dims = (
+        np.zeros((1, layer.groups, 0, layer.size), np.float32),
+        [None, layer.groups, None, layer.size],
+    )
+    return [net.input(f"past_key_values.{number}.{side}", empty, dims) for side in ("key", "value")]
+
+
+def _tokens(net):
+    return [
+        net.input(name, np.int64([[1]]), [None, None]) for name in ("input_ids", "attention_mask")
+    ]
+
+
+def exported(layer, depth=2, net=None):
+    """As optimum writes it. With a `net`, its outputs there."""
+    own, width = net or Net(opset=18), layer.heads * layer.size
+    ids, mask = _tokens(own)
+    new, total = (own.Gather(own.Shape(x), 1) for x in (ids, mask))
+    positions = own.Unsqueeze(own.Range(own.Sub(total, new), total, 1), [0, 1, 3])
+    is_seen = own.LessOrEqual(own.Range(0, total, 1), positions)
+    is_seen = own.And(is_seen, own.Unsqueeze(own.Cast(mask, to=TensorProto.BOOL), [1, 2]))
+    angles = own.Mul(own.Cast(positions, to=TensorProto.FLOAT), np.tile(noise(layer.size // 2), 2))
+    cos, sin = own.Cos(angles), own.Sin(angles)
+
+    def attend(number, x):
+        parts = (_dense(own, x, width, n * layer.size) for n in (layer.heads, *[layer.groups] * 2))
+        heads, *cache = layer.attend(own, *parts, *_pasts(own, layer, number), is_seen, cos, sin)
+        shape = own.Shape(x)
+        sizes = (own.Unsqueeze(own.Gather(shape, axis), [0]) for axis in (0, 1))
+        return own.Reshape(heads, own.Concat(*sizes, [-1], axis=0)), *cache
+
+    outputs = _language_model(own, layer, depth, attend, partial(_dense, own))
+    return outputs if net else own.model(*outputs)
+
+
+def for_genai(layer, folder, depth=2, dense=_dense):
+    """Writes a folder as onnxruntime-genai's builder does, whose words are single letters."""
+    net, width = Net(opset=21), layer.heads * layer.size
+    mask = _tokens(net)[1]
+    lengths = net.Cast(net.Sub(net.ReduceSum(mask, [1], keepdims=0), [1]), to=TensorProto.INT32)
+    total = net.Cast(net.Gather(net.Shape(mask), 1), to=TensorProto.INT32)
+
+    def attend(number, x):
+        packed = dense(net, x, width, width + 2 * layer.groups * layer.size)
+        return layer.fused(net, (packed, "", "", *_pasts(net, layer, number), lengths, total))
+
+    model = with_contrib(net, *_language_model(net, layer, depth, attend, partial(dense, net)))
+    for output in model.graph.output:  # It crashes without their ranks.
+        shape = (
+            [None, None, WORDS]
+            if output.name == "logits"
+            else [None, layer.groups, None, layer.size]
+        )
+        output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, shape))
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx")
+    sides = "key", "value"
+    decoder = {
+        "session_options": {"provider_options": []},
+        "filename": "model.onnx",
+        "inputs": {name: name for name in ("input_ids", "attention_mask")}
+        | {f"past_{side}_names": f"past_key_values.%d.{side}" for side in sides},
+        "outputs": {"logits": "logits"}
+        | {f"present_{side}_names": f"present.%d.{side}" for side in sides},
+        **{"head_size": layer.size, "hidden_size": width, "num_hidden_layers": depth},
+        **{"num_attention_heads": layer.heads, "num_key_value_heads": layer.groups},
+    }
+    about = {"type": "llama", "vocab_size": WORDS, "context_length": POSITIONS, "decoder": decoder}
+    about |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+    search = {"max_length": POSITIONS, "past_present_share_buffer": True}
+    (folder / "genai_config.json").write_text(json.dumps({"model": about, "search": search}))
+    letters = {letter: i for i, letter in enumerate(["<end>", *sorted(ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(BPE(letters, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ends = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<end>")
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "GPT2Tokenizer", **ends})
+    )
+    return folder
+
+
+def generate(session, prompts, count=12):
+    """The feeds of each call, for prompts of one length. A merged model is told which kind it is."""
+    ids, calls = np.int64(prompts), []
+    inputs = {own.name: own.shape for own in session.get_inputs()}
+    pasts = [name for name in inputs if name.startswith("past")]
+    cache = [np.zeros((len(ids), inputs[n][1], 0, inputs[n][3]), np.float32) for n in pasts]
+    for step in range(count):
+        mask = np.ones((len(ids), cache[0].shape[2] + ids.shape[1]), np.int64)
+        feeds = {"input_ids": ids, "attention_mask": mask, "use_cache_branch": np.array([step > 0])}
+        feeds |= dict(zip(pasts, cache, strict=True))
+        calls.append({name: feeds[name] for name in inputs})
+        logits, *cache = session.run(None, calls[-1])
+        ids = logits[:, -1:].argmax(axis=-1)
+    return calls

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
+from tests.decoders import Layer, in_groups
 from tests.nets import Net, noise
 
 ACTIVATIONS = "Abs Erf HardSigmoid HardSwish Identity LeakyRelu Neg Relu Sigmoid Tanh"
@@ -92,6 +93,21 @@ class Layers:
         net = self.net
         products = (net.MatMul(self.x, self.weights(16, self.shape[-1]).T) for _ in range(2))
         return net.Sub(*(net.Add(product, self.weights(16)) for product in products))
+
+    def _row(self, width):
+        """One for each of the batch."""
+        means = self.net.ReduceMean(self.net.Reshape(self.x, np.int64([0, 1, -1])), [2])
+        return self.net.Sin(self.net.Add(means, 3 * self.weights(width)))
+
+    def cached(self):
+        net, past = self.net, self.net.Reshape(self._row(32), np.int64([0, 1, 2, 16]))
+        lengths = net.Expand(np.int32([2]), net.Shape(self.x, end=1))
+        inputs = self._row(48), "", "", past, past, lengths, np.int32(3)
+        return Layer(1, 1, 16).fused(net, inputs)[0]
+
+    def nbits(self):
+        """Signs are rounded to bytes alike, whatever their last digits were."""
+        return in_groups(self.net, self.net.Sign(self._row(64)), 64, 20)
 
     def shapes(self):
         """No fold can know how many elements are not zero."""
@@ -184,7 +200,7 @@ KINDS += [Layers.pool, Layers.normalization, Layers.product, Layers.along_an_axi
 # Rounding comes first: behind another layer, it would turn that one's noise into whole steps.
 EVERY_FAMILY = [Layers.quantized, partial(Layers.convolution, group=1), Layers.depthwise]
 EVERY_FAMILY += [Layers.attention, Layers.product, Layers.recurrent]
-EVERY_FAMILY += [Layers.siblings, Layers.shapes, Layers.bottleneck]
+EVERY_FAMILY += [Layers.siblings, Layers.shapes, Layers.bottleneck, Layers.cached, Layers.nbits]
 
 
 def random_graph(seed, layers=12, accepts=lambda model, feeds: True, most_axes=3, kinds=None):

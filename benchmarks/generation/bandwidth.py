@@ -15,7 +15,7 @@ import onnx
 from collage.plan.plan import read_plan
 
 _BYTES = 512 << 20
-_WIDTHS = {"float32": 4, "paired": 4, "bfloat16": 2, "float16": 2, "scaled_int16": 2}
+_WIDTHS = {"float32": 4, "paired": 4, "float24": 3, "bfloat16": 2, "float16": 2, "scaled_int16": 2}
 
 
 def reader(threads: int) -> Callable[[], float]:

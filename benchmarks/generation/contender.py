@@ -118,6 +118,8 @@ def llama_cpp(task, path, flash_attention):
 def ctranslate2(task, path, precision):
     import json
 
+    if "avx512f" in Path("/proc/cpuinfo").read_text():  # It does not choose that by itself.
+        os.environ["CT2_FORCE_CPU_ISA"] = "AVX512"
     import ctranslate2
 
     kinds = {"text-generation": ctranslate2.Generator, SPEECH: ctranslate2.models.Whisper}

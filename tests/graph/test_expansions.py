@@ -59,6 +59,14 @@ def standard(net, x, mask, heads=False, additive=False, shared=HEADS, **attribut
     return net.Attention(*tensors, mask, **attributes)
 
 
+def with_past(net, x, **attributes):
+    """Its past is longer than its new keys."""
+    past = net.Transpose(net.Reshape(net.Concat(x, x, axis=1), [0, 0, HEADS, 8]), perm=[0, 2, 1, 3])
+    counts = {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+    inputs = x, net.Sin(x), net.Cos(x), "", past, net.Tanh(past)
+    return net.Attention(*inputs, out=["y", "keys", "values"], **counts, **attributes)
+
+
 def spectra(net, x, *frame, **attributes):
     return net.STFT(net.Reshape(net.Mul(x, 0.1), [0, -1, 1]), 5, *frame, **attributes)
 
@@ -89,6 +97,8 @@ LAYERS = {
     "standard with a bias": lambda net, x, mask: standard(net, x, mask, additive=True),
     "standard with shared keys": lambda net, x, mask: standard(net, x, mask, shared=2),
     "standard with shared heads": lambda net, x, mask: standard(net, x, mask, True, shared=2),
+    "standard with a past": lambda net, x, mask: with_past(net, x),
+    "standard causal with a past": lambda net, x, mask: with_past(net, x, is_causal=1),
     "spectra": lambda net, x, mask: spectra(net, x, noise(20)),
     "whole spectra": lambda net, x, mask: spectra(net, x, "", 16, onesided=0),
     "skip": skip("SkipLayerNormalization", 1, ["y"]),

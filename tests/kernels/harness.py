@@ -70,8 +70,8 @@ def kernel(model, feeds, label, variant=0, isa=None, rung="", **knobs):
         folder = Path(name)
         candidates = offered(model, feeds, label, folder, backend, rung)
         # A test's tolerance is that of the micro-kernel which it names, and else float32's.
-        is_split = [("micro_kernel", "split_bfloat16") in c.variant for c in candidates]
-        candidates = [c for c, split in zip(candidates, is_split, strict=True) if not split]
+        coarser = {("micro_kernel", "split_bfloat16"), ("micro_kernel", "float24")}
+        candidates = [c for c in candidates if coarser.isdisjoint(c.variant)]
         candidates = [c for c in candidates if _can_become(dict(c.variant), knobs)]
         indices = range(len(candidates))
         index = variant if isinstance(variant, int) else variant.draw(st.sampled_from(indices))

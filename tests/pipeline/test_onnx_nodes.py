@@ -34,8 +34,8 @@ REACHING = {
     "recurrent": "test_lstm_with_initial_bias",
     "chain": "test_sigmoid",
 }
-# These need several layers or open sizes, which no case has. The random graphs reach them.
-UNREACHED = ("bottleneck", "shapes", "siblings")
+# These need several layers, open sizes or the host's own ops. The random graphs reach them.
+UNREACHED = ("bottleneck", "cached", "nbits", "shapes", "siblings")
 
 pytestmark = pytest.mark.usefixtures("onednn", "lasting_workers")
 

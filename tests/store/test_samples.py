@@ -34,6 +34,16 @@ def test_the_mix_follows_the_calls_even_where_one_input_repeats(tmp_path):
     assert lengths(samples.mix(8)) == {10: 6, 500: 2}
 
 
+def test_a_decoders_prompts_are_kept_among_its_many_large_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "MOST_BYTES", 100_000)
+    samples = Samples(tmp_path)
+    for number in range(2000):
+        past = np.zeros(number % 100 * 50, np.float32)
+        samples.add({"file": past, "tokens": np.full(1 if len(past) else 30, number)})
+    kept = lengths(samples.files())
+    assert kept[0] >= MOST_SAMPLES // 4 and len(kept) > 10
+
+
 def test_the_bytes_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MOST_BYTES", 10_000)
     samples = Samples(tmp_path)

@@ -4,7 +4,7 @@ The way back is a few standard nodes, which ONNX Runtime folds when it loads a m
 """
 
 from collections.abc import Iterator, Sequence
-from math import gcd
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from collage.kernels.sizes import LINE, round_up
+from collage.kernels.sizes import round_up
 
 LEAST_OPSET = 7  # for Mul to broadcast
 
@@ -61,7 +61,7 @@ def derivation(stored: NDArray[Any], wanted: NDArray[Any]) -> list[Move]:
     types = {str(stored.dtype), str(wanted.dtype)}
     if stored.ndim != wanted.ndim or (len(types) > 1 and types != {"float16", "float32"}):
         return []
-    for moves in _rearrangements(stored.shape, wanted.shape):
+    for moves in chain(_columns(stored, wanted), _rearrangements(stored.shape, wanted.shape)):
         made = stored
         for move in moves:
             made = move(made)
@@ -74,16 +74,21 @@ def derivation(stored: NDArray[Any], wanted: NDArray[Any]) -> list[Move]:
     return []
 
 
+def _columns(stored: NDArray[Any], wanted: NDArray[Any]) -> Iterator[list[Move]]:
+    """Joined matrices may differ in width, so the first weight shows where one starts."""
+    if stored.ndim == 2 and len(stored) == len(wanted) and stored.size > wanted.size:
+        width = wanted.shape[1]
+        for start in np.flatnonzero(stored[0, : 1 - width or None] == wanted[0, 0]):
+            yield [Move("Gather", range(start, start + width), 1)]
+
+
 def _rearrangements(stored: Shape, wanted: Shape) -> Iterator[list[Move]]:
     differing = [axis for axis in range(len(wanted)) if stored[axis] != wanted[axis]]
     if not differing:
         yield []
     elif len(differing) == 1:  # Layers of one input are joined.
         (axis,), size = differing, wanted[differing[0]]
-        step = gcd(stored[axis], size)
-        for start in (
-            range(0, stored[axis] - size + 1, step) if step == size or not step % LINE else ()
-        ):
+        for start in range(0, stored[axis] - size + 1, size) if stored[axis] % size == 0 else ():
             yield [Move("Gather", range(start, start + size), axis)]
     if len(wanted) == 2 and stored == wanted[::-1]:  # Weights are tied.
         yield [Move("Transpose", (1, 0))]

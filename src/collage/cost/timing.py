@@ -14,7 +14,7 @@ from collage.runtime.steps import Run
 
 _TURN_SECONDS = 0.06
 _MOST_ROUNDS = 61
-_MOST_SAMPLES = 4
+_MOST_SAMPLES, _REPEATS = 4, 4
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,20 @@ def weight_of(feeds: Feeds) -> float:
 def representatives(graph: Graph, samples: Sequence[Feeds]) -> list[Feeds]:
     """The few samples that are timed. Each stands for an equal part of all, ordered by size."""
     if isinstance(samples[0], Weighted):
-        return sorted(samples, key=weight_of)
+        return _with_repeats(samples)
     shapes = [v.observed for v in graph.values.values() if len(v.observed) == len(samples)]
     sizes = [sum(math.prod(seen[i]) for seen in shapes) for i in range(len(samples))]
     order = sorted(range(len(samples)), key=sizes.__getitem__)
     count = 1 if len(set(sizes)) == 1 else min(len(samples), _MOST_SAMPLES)
     return [samples[order[(2 * part + 1) * len(order) // (2 * count)]] for part in range(count)]
+
+
+def _with_repeats(samples: Sequence[Feeds]) -> list[Feeds]:
+    """One that weighs much is brief, and runs a few times so that its noise weighs less."""
+    counts = [_REPEATS if weight_of(feeds) > 1 else 1 for feeds in samples]
+    scale = sum(counts) / len(samples)
+    pairs = sorted(zip(samples, counts, strict=True), key=lambda pair: pair[1])
+    return [Weighted(x, scale * weight_of(x) / count) for x, count in pairs for _ in range(count)]
 
 
 def race(

@@ -55,7 +55,8 @@ def with_searched_bodies(
             continue
         deadline = (now := time.monotonic()) + (end - now) / (len(reached) - done)
         inner, own_terms = replace(runner, backends=backends, deadline=deadline), None
-        if terms and (split := _branch_samples(graph, node, name, model, terms.split)):
+        is_usual = terms and body_sample(node, name, read[0])  # as a decoder's steps are
+        if terms and is_usual and (split := _branch_samples(graph, node, name, model, terms.split)):
             budget = terms.budget.renamed([output.name for output in own.outputs])
             own, own_terms = calibrated(own, split, budget, inner)
         part = Workload(own, samples, inner, workload.is_frozen, is_made_up=workload.is_made_up)

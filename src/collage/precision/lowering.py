@@ -123,7 +123,7 @@ class _Scorer:
         self._numbers = count()
 
     def _build(self, cover: Sequence[Candidate]) -> Contender:
-        name = f"scored {next(self._numbers)}"
+        name = f"scored {next(self._numbers)} of {self._graph.sha256[:8]}"  # Bodies share a folder.
         self.built[_placed(cover)] = build_contender(name, self._graph, cover, self._runner)
         return self.built[_placed(cover)]
 

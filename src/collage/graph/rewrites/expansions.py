@@ -1,6 +1,6 @@
 """Takes fused ops apart into the plain ones that kernels match. `fused.py` undoes that.
 
-Only the usual forms are taken apart: in float32, and without a cache of past keys.
+Only the usual forms are taken apart: in float32, and ONNX Runtime's without past keys.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -141,11 +141,13 @@ def _weighed(
 
 def _standard_attention(e: _Expansion) -> None:
     """Of opset 23. A query whose keys are all masked gives zeros."""
-    *tensors, mask = e.inputs(4)
+    *tensors, mask, past_keys, past_values = e.inputs(6)
+    presents = [name for name in e.node.output[1:] if name]
+    _need(len(presents) == bool(past_keys) + bool(past_values) != 1 and not any(e.node.output[3:]))
     _need(not mask or ort.RELEASE >= _ZEROES_MASKED_QUERIES)
     known = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode"}
     _need(all(name in known or not value for name, value in e.attributes.items()))
-    _need(not any(e.node.output[1:]) and {len(e.dims(x)) for x in tensors} in ({3}, {4}))
+    _need({len(e.dims(x)) for x in tensors} in ({3}, {4}))
     if is_flat := len(e.dims(tensors[0])) == 3:
         counts = [e.attributes[f"{kind}_num_heads"] for kind in ("q", "kv", "kv")]
         sizes = [e.size(x, 2) // count for x, count in zip(tensors, counts, strict=True)]
@@ -155,10 +157,12 @@ def _standard_attention(e: _Expansion) -> None:
     else:
         counts, sizes = [e.size(x, 1) for x in tensors], [e.size(tensors[0], 3)]
     count, shared, _ = counts
+    for position, past, present in zip((1, 2), (past_keys, past_values), presents, strict=False):
+        tensors[position] = e("Concat", past, tensors[position], axis=2, output=present)
     if shared < count:  # Neighbouring heads share their keys and values.
         picks = np.arange(count) * shared // count
         tensors[1:] = [e("Gather", x, picks, axis=1) for x in tensors[1:]]
-    bias = _bias(e, mask, 1 if is_flat else 2)
+    bias = _bias(e, mask, 1 if is_flat else 2, past_keys)
     keys = e("Transpose", tensors[1], perm=(0, 1, 3, 2))
     result = _weighed(e, tensors[0], keys, tensors[2], sizes[0], [bias])
     if mask:
@@ -168,7 +172,7 @@ def _standard_attention(e: _Expansion) -> None:
     e.parts[-1].output[0] = e.node.output[0]
 
 
-def _bias(e: _Expansion, mask: str, axis: int) -> str:
+def _bias(e: _Expansion, mask: str, axis: int, past: str) -> str:
     """For its mask and for causality. `axis` counts the positions of its queries and keys."""
     bias = ""
     if mask:
@@ -177,6 +181,9 @@ def _bias(e: _Expansion, mask: str, axis: int) -> str:
         bias = e("Where", mask, 0.0, _LOWEST) if dtype == np.bool_ else e("Max", mask, _LOWEST)
     if e.attributes.get("is_causal"):
         queries, keys = (_positions(e, x, axis) for x in e.node.input[:2])
+        if past:  # All of it is seen.
+            length = e("Gather", e("Shape", past), 2)
+            keys = e("Concat", e("Sub", _positions(e, past, 2), length), keys, axis=0)
         is_future = e("Less", e("Unsqueeze", queries, [1]), keys)
         bias = e("Where", is_future, _LOWEST, bias or 0.0)
     return bias

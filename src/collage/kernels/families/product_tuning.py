@@ -7,7 +7,7 @@ from math import prod
 
 from collage.graph.graph import Graph, Node
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
-from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED, micro_kernels
+from collage.kernels.codegen.gemm.table import FLOAT24, FLOAT32, PAIRED, for_few_rows, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.families.tuning import (
     core_knobs,
@@ -102,7 +102,9 @@ def _packed(
 
 
 def _is_worth_halving(size: Size) -> bool:
-    return min(size.depth, size.columns) >= 192 and size.rows >= 96
+    """Not where some calls have a few rows, which would wait for 7/4 of the weights."""
+    is_large = min(size.depth, size.columns) >= 192 and size.rows >= 96
+    return is_large and for_few_rows(size) is None
 
 
 def _pairing_for(node: Node, size: Size, isa: Isa) -> MicroKernel | None:
@@ -134,7 +136,13 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     def other(micro_kernel: MicroKernel) -> Knobs:
         return variant("packed", micro_kernel.speed, 0, micro_kernel)
 
-    return with_other_micro_kernels(variants, other, size, isa, matrix_of(node))
+    variants = with_other_micro_kernels(variants, other, size, isa, matrix := matrix_of(node))
+    if for_few_rows(size) is None or node.op == "Conv":
+        return variants
+    is_narrow = any(micro_kernels(isa)[knobs["micro_kernel"]].holds for knobs in variants)
+    if not is_narrow and matrix.fits(FLOAT24):
+        variants.insert(1 if size.fewest_rows == size.rows else 0, other(FLOAT24))
+    return variants
 
 
 def _rungs(size: Size, isa: Isa, *, are_weights_constant: bool = True) -> list[MicroKernel]:

@@ -98,7 +98,10 @@ class BoundHeads:
         for side in SIDES:
             b.require(*map(equal, self.views[side].sizes, self._shape(side, self.new)))
             if heads.cache != "none":
-                b.require(*map(equal, b.shape(f"past_{side}", 4), self._shape(side, self.held)))
+                batch, *rest = b.shape(f"past_{side}", 4)
+                b.require(*map(equal, rest, self._shape(side, self.held)[1:]))
+                is_ignored = equal(self.held, 0 if heads.cache == "appended" else -1)  # by a Concat
+                b.require(any_of(is_ignored, equal(batch, self.batch)))
         self.longest = self.room = b.let(self.held + self.new)
         if heads.cache == "buffer":
             self._check_lengths()

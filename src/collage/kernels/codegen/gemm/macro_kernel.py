@@ -29,6 +29,7 @@ from collage.kernels.codegen.builder import (
 from collage.kernels.codegen.gemm.balanced_rows import balanced_rows
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Sums
 from collage.kernels.codegen.gemm.rounding import rounded_rows, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
@@ -81,6 +82,8 @@ class MacroKernel:
     def rounded(self, rows: Rows, is_new: Expr = None) -> Rows:
         if isinstance(self.unit, PairedUnit):
             return balanced_rows(self.b, self.unit, self.tile, rows, is_new)
+        if isinstance(self.unit, NarrowUnit):
+            return self.unit.in_words(rows)
         if isinstance(self.unit, GroupedUnit):
             return self.unit.rounded(
                 self.b, rows, partial(row_reader, self.b, self.tile, rows, 0), is_new
@@ -155,7 +158,7 @@ class MacroKernel:
                     else self._fetch_weights(panels, piece, steps, group, groups)
                 )
                 if is_few and panels.schedule.fetching_tiles:
-                    prefetch = partial(_fetch_ahead, piece.weights, steps * width)
+                    prefetch = partial(_fetch_ahead, piece.weights, steps * self.unit.parts * width)
                 target = results if sums.finish else results + row * sums.stride + panel * width
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
+from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
 from collage.kernels.codegen.gemm.units import PairedUnit, VectorUnit
 from collage.kernels.codegen.gemm.words import Split, in_a_row, side_by_side
@@ -101,7 +102,7 @@ class MicroKernel:
     def words(self, depth: Expr) -> Expr:
         """The words that are multiplied for a source's row of this many, with their padding."""
         if not self.rounds_rows:
-            return depth
+            return depth // self.per_word if isinstance(self.unit, NarrowUnit) else depth
         if isinstance(self.unit, GroupedUnit):
             return depth // self.unit.group * self.unit.lines
         runs = (ceil_div if isinstance(depth, int) else divide_up)(depth, self.depths_a_run)
@@ -116,9 +117,13 @@ class MicroKernel:
 
     def put_weights(self, b: Builder, line: Pointer, width: Expr, floats: Sequence[Expr]) -> None:
         """Store one word's depths of a vector of columns. Each part has a line of the panel."""
-        parts = self._parts(b, _codes(b, floats, 1.0, 0) if self.scaling else floats)
-        for number, part in enumerate(parts):
-            (line + number * width).store(side_by_side(b, part, self.weights))
+        if isinstance(self.unit, NarrowUnit):
+            lines = self.unit.lines(b, floats)
+        else:
+            parts = self._parts(b, _codes(b, floats, 1.0, 0) if self.scaling else floats)
+            lines = [side_by_side(b, part, self.weights) for part in parts]
+        for number, words in enumerate(lines):
+            (line + number * width).store(words)
 
     def _parts(self, b: Builder, vectors: Sequence[Expr]) -> list[Sequence[Expr]]:
         each = (self.round(b, x) if self.round else [x] for x in vectors)

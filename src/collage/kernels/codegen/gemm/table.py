@@ -14,6 +14,7 @@ from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
+from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
 from collage.kernels.codegen.gemm.units import DeepUnit, PairedUnit, VectorUnit, WidePairedUnit
 from collage.kernels.codegen.tir import tirx
@@ -87,6 +88,16 @@ _FLOAT16 = MicroKernel(
     holds=fits_float16,
     rank=_where_memory_is_the_limit,
 )
+
+# Other weights can lose their last byte, which errs about as much as split bfloat16 does.
+# Only a decoder's products take this, so it has no rank.
+
+
+def _are_ordinary(weights: NDArray[Any]) -> bool:
+    return bool(np.abs(weights).max() < 1e38)
+
+
+FLOAT24 = MicroKernel("float24", NarrowUnit(fma), weights="uint8x4", holds=_are_ordinary, error=10)
 
 # Where vectors have adders of their own, as on AMD's Zen, those can do a share of the multiplying.
 
@@ -206,7 +217,7 @@ def _where_rounding_pays(size: Size) -> int | None:
     return 0 if size.depth >= 32 and size.columns >= 16 else None
 
 
-def _for_few_rows(size: Size) -> int | None:
+def for_few_rows(size: Size) -> int | None:
     return 0 if size.fewest_rows <= 8 and size.depth * size.columns >= 100_000 else None
 
 
@@ -285,7 +296,7 @@ _RUNGS = [
     ),
     _scaled(
         "int8_weights",
-        MicroKernel("", VectorUnit(_fma_int8), weights="int8", rank=_for_few_rows),
+        MicroKernel("", VectorUnit(_fma_int8), weights="int8", rank=for_few_rows),
         *(Scaling(None, Limits(peak=127)), 1, 3e4),
     ),
 ]
@@ -299,7 +310,7 @@ def _signed_dot(b: Builder, weights: Expr, x: Expr, sums: Expr) -> Expr:
 
 def _grouped(bits: int, unit: GroupedUnit, isas: tuple[str, ...]) -> MicroKernel:
     words = {"rows": "int8x4", "weights": "uint8x4", "rung": f"grouped{bits}"}
-    figures = {"rank": _for_few_rows, "speed": 3, "error": 2e4 * 2 ** (8 - bits)}
+    figures = {"rank": for_few_rows, "speed": 3, "error": 2e4 * 2 ** (8 - bits)}
     return MicroKernel(f"grouped{bits}", replace(unit, bits=bits), isas, **words, **figures)  # type: ignore[arg-type]
 
 
@@ -315,7 +326,7 @@ _GROUPED = [
 ]
 
 TABLE = [FLOAT32, _BFLOAT16, _FLOAT16, _SPLIT_BFLOAT16, *_UINT8, *_INT8, *_INT16]
-TABLE += [PAIRED, _WIDE_PAIRED, *_RUNGS, *_GROUPED]
+TABLE += [FLOAT24, PAIRED, _WIDE_PAIRED, *_RUNGS, *_GROUPED]
 
 
 def micro_kernels(isa: Isa, activations: str = "float32") -> dict[str, MicroKernel]:

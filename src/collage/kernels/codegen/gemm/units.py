@@ -153,6 +153,7 @@ class VectorUnit:
         tile, lanes, steps = work.tile, b.lanes, work.steps
         cells, zeros = work.cells, work.zeros(b)
         unrolled = steps if b.isa.registers < 32 else gcd(steps, _UNROLLED)
+        unrolled = unrolled if self.parts == 1 else 1
         runs = range(0, unrolled := max(unrolled, self.depth_step), self.depth_step)
         copies = min(len(runs), ceil_div(_CHAINS, len(cells))) if work.is_few else 1
         totals = [{cell: b.variable(zeros) for cell in cells} for _ in range(copies)]
@@ -161,7 +162,7 @@ class VectorUnit:
             with b.loop(steps // unrolled) as part:
                 for within, own in zip(runs, cycle(totals), strict=False):
                     step = part * unrolled + within
-                    line = work.panel + (i * steps + step) * (tile.vectors * lanes)
+                    line = work.panel + (i * steps + step) * (self.parts * tile.vectors * lanes)
                     self._run(b, work, work.run(i) + step * work.strides[2], line, own)
         first, *others = totals
         work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
