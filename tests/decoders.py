@@ -1,4 +1,4 @@
-"""Attention over a cache and small language models, in the forms that optimum and onnxruntime-genai export."""
+"""Attention over a cache, and small language models, as optimum and genai export them."""
 
 import json
 from dataclasses import dataclass
@@ -268,7 +268,7 @@ def for_genai(layer, folder, depth=2, dense=_dense):
 
 
 def generate(session, prompts, count=12):
-    """The feeds of each call, for prompts of one length. A merged model is told which kind it is."""
+    """The feeds of each call, for prompts of one length."""
     ids, calls = np.int64(prompts), []
     inputs = {own.name: own.shape for own in session.get_inputs()}
     pasts = [name for name in inputs if name.startswith("past")]

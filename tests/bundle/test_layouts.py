@@ -62,5 +62,5 @@ def test_a_kernels_price_leaves_its_reorders_to_the_search(tmp_path):
     profiled = _Profiled(tmp_path / step.file, 1, tmp_path / step.library)
     for _ in range(2):
         profiled.session.run(None, feeds)
-    groups = profiled.finish(graph, [candidate.region for candidate in placed], 1).groups
+    groups = profiled.finish(graph, [candidate.region for candidate in placed], [feeds]).groups
     assert groups.count([]) == 2

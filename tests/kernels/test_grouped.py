@@ -60,14 +60,14 @@ def test_conditioning_tames_outlying_channels_and_nan_is_declined():
                 run({"x": x})
 
 
-def quantized(**form):
+def quantized(columns=70, **form):
     net = Net(opset=21)
     x = net.input("x", noise(1, 3, 256), [None, None, 256])
-    y = in_groups(net, x, 256, 70, **form)
+    y = in_groups(net, x, 256, columns, **form)
     return with_contrib(net, net.Mul(y, net.Sigmoid(y))), net.feeds
 
 
-FORMS = [{"bits": 8}, {"group": 128, "has_zeros": True, "has_bias": True}, {"is_short": True}]
+FORMS = [{"bits": 8}, {"group": 128, "has_zeros": True, "has_bias": True}, {"is_short": True, "columns": 96}]
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_weights_are_narrowed_only_where_every_one_is_exact(storage, spoiled, tm
     model = net.model(net.MatMul(net.input("x", noise(1, 400)), weights))
     candidates = offered(model, net.feeds, "product", tmp_path, backend_for("avx2"))
     names = {dict(candidate.variant)["micro_kernel"] for candidate in candidates}
-    assert names == ({"float32", storage} if spoiled is None else {"float32"})
+    assert names == ({"float32", storage} if spoiled is None else {"float32", "float24"})
 
 
 def test_pointwise_convolution_with_narrow_weights():

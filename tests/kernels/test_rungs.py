@@ -33,7 +33,7 @@ RUNGS = [
     (isa, row.rung)
     for isa in runnable_isas()
     for row in micro_kernels(ISAS[isa]).values()
-    if row.rung and row.rounds_rows
+    if row.rung and row.rounds_rows and not row.is_grouped  # `test_grouped.py` has those.
 ]
 EVERY_RUNG = pytest.mark.parametrize(("isa", "rung"), RUNGS)
 # The widest target's, and deep bytes, whose loop is another.

@@ -11,6 +11,7 @@ from collage.kernels import version
 from collage.plan.target import BackendSpec, Target
 
 MULTIPLYING = {"attention", "conv", "product", "quantized", "recurrent", "bottleneck", "siblings"}
+MULTIPLYING |= {"cached", "nbits"}
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
     node, isa = anchor_of(region, (_OP,))[1], target.instructions
-    return grouped_knobs(_micro_kernel(node, isa), isa)
+    return [grouped_knobs(_micro_kernel(node, isa), node.attributes["N"], isa)]
 
 
 _RULE = with_fronts(rules.fuse(rules.pattern(rules.op(_OP)), is_elementwise))

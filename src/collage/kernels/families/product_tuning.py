@@ -163,7 +163,7 @@ def rung_variants(graph: Graph, node: Node, isa: Isa) -> Iterator[Knobs]:
     size = _size(node, depth, columns)
     grouped = grouped_rungs(size, isa) if node.op != "Conv" else []
     for micro_kernel in grouped:
-        (knobs,) = grouped_knobs(micro_kernel, isa)
+        knobs = grouped_knobs(micro_kernel, columns, isa)
         yield {**knobs, "conditioned": int(node.name in graph.calibration)}
     # Groups are finer than one step for a column, and as fast for a few rows.
     others = [row for row in _rungs(size, isa) if row.rounds_rows or not grouped]

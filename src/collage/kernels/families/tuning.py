@@ -69,11 +69,12 @@ def grouped_rungs(size: Size, isa: Isa) -> list[MicroKernel]:
     ]
 
 
-def grouped_knobs(micro_kernel: MicroKernel, isa: Isa) -> list[Knobs]:
-    tile = micro_kernel.unit.tiles(isa)[0]
-    return [
-        {**core_knobs("packed", micro_kernel, tile), "block": round_up(_GROUPED_ROWS, tile.rows)}
-    ]
+def grouped_knobs(micro_kernel: MicroKernel, columns: int, isa: Isa) -> Knobs:
+    """With the first tile that pads the columns by little."""
+    tiles = micro_kernel.unit.tiles(isa)
+    fitting = (tile for tile in tiles if -columns % (tile.vectors * isa.lanes) < columns / 50)
+    tile = next(fitting, tiles[-1])
+    return {**core_knobs("packed", micro_kernel, tile), "block": round_up(_GROUPED_ROWS, tile.rows)}
 
 
 def direct_tile(columns: int, pixels: int, isa: Isa, widths: Iterable[int] = range(1, 5)) -> Tile:

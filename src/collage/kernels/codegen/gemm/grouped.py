@@ -72,7 +72,7 @@ class GroupedUnit(VectorUnit):
         return self.bits * self.group // RUN
 
     def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(6, 2), Tile(4, 3)] if isa.registers >= 32 else [Tile(4, 2), Tile(3, 2)]
+        return [Tile(4, 3), Tile(6, 2)] if isa.registers >= 32 else [Tile(4, 2)]
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
         width = work.tile.vectors * b.lanes
