@@ -67,7 +67,11 @@ def quantized(columns=70, **form):
     return with_contrib(net, net.Mul(y, net.Sigmoid(y))), net.feeds
 
 
-FORMS = [{"bits": 8}, {"group": 128, "has_zeros": True, "has_bias": True}, {"is_short": True, "columns": 96}]
+FORMS = [
+    {"bits": 8},
+    {"group": 128, "has_zeros": True, "has_bias": True},
+    {"is_short": True, "columns": 96},
+]
 
 
 @pytest.mark.parametrize(

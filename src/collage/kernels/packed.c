@@ -5,16 +5,20 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { HUGE_PAGE = 2 << 20, PAGE_OUT = 21 };  // Older headers lack MADV_PAGEOUT.
+enum { LINE = 64, HUGE_PAGE = 2 << 20, CHUNK = 32 << 20, PAGE_OUT = 21 };  // Older headers lack MADV_PAGEOUT.
+
+// Layers lie one behind the other, so that small ones are in huge pages too.
+typedef struct { char *start; size_t bytes, used; int64_t entries; } Chunk;
 
 typedef struct Entry {
   struct Entry *next;
   int64_t key, users;
-  size_t bytes;
+  Chunk *chunk;
   void *packed;
 } Entry;
 
 static Entry *entries;
+static Chunk *open_chunk;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
@@ -24,17 +28,43 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
 // Mapped, so that all of it goes back to the system. Huge pages spare the TLB while weights stream.
-static void *map(size_t bytes) {
-  size_t page = getpagesize(), slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
-  bytes = (bytes + page - 1) / page * page;
-  char *raw = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (raw == MAP_FAILED) return NULL;
-  if (!slack) return raw;
+static Chunk *map(size_t bytes) {
+  bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  Chunk *chunk = malloc(sizeof *chunk);
+  char *raw = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (!chunk || raw == MAP_FAILED) {
+    if (raw != MAP_FAILED) munmap(raw, bytes + HUGE_PAGE);
+    free(chunk);
+    return NULL;
+  }
   size_t skipped = -(uintptr_t)raw % HUGE_PAGE;
   if (skipped) munmap(raw, skipped);
-  munmap(raw + skipped + bytes, slack - skipped);
+  munmap(raw + skipped + bytes, HUGE_PAGE - skipped);
   madvise(raw + skipped, bytes, MADV_HUGEPAGE);
-  return raw + skipped;
+  *chunk = (Chunk){.start = raw + skipped, .bytes = bytes};
+  return chunk;
+}
+
+static int place(Entry *entry, size_t bytes) {
+  bytes = bytes / LINE * LINE + LINE;  // never none, as an entry is known by its address
+  Chunk *chunk = open_chunk;
+  if (!chunk || chunk->used + bytes > chunk->bytes) chunk = map(bytes > CHUNK ? bytes : CHUNK);
+  if (!chunk) return 0;
+  if (bytes < CHUNK) open_chunk = chunk;
+  entry->chunk = chunk;
+  entry->packed = chunk->start + chunk->used;
+  chunk->used += bytes;
+  chunk->entries++;
+  return 1;
+}
+
+static void discard(Entry *entry) {
+  Chunk *chunk = entry->chunk;
+  free(entry);
+  if (!chunk || --chunk->entries) return;
+  if (chunk == open_chunk) open_chunk = NULL;
+  munmap(chunk->start, chunk->bytes);
+  free(chunk);
 }
 
 void *acquire_packed(int64_t key, size_t bytes, int (*fill)(void *packed, void *data), void *data) {
@@ -42,12 +72,11 @@ void *acquire_packed(int64_t key, size_t bytes, int (*fill)(void *packed, void *
   Entry *entry = entries;
   while (entry && entry->key != key) entry = entry->next;
   if (!entry && (entry = malloc(sizeof *entry))) {
-    *entry = (Entry){.next = entries, .key = key, .bytes = bytes, .packed = map(bytes)};
-    if (entry->packed && fill(entry->packed, data)) {
+    *entry = (Entry){.next = entries, .key = key};
+    if (place(entry, bytes) && fill(entry->packed, data)) {
       entries = entry;
     } else {
-      if (entry->packed) munmap(entry->packed, bytes);
-      free(entry);
+      discard(entry);
       entry = NULL;
     }
   }
@@ -63,8 +92,7 @@ void release_packed(void *packed) {
   Entry *entry = *link;
   if (!--entry->users) {
     *link = entry->next;
-    munmap(packed, entry->bytes);
-    free(entry);
+    discard(entry);
   }
   unlock();
 }

@@ -31,7 +31,9 @@ def timed_calls(samples: Sequence[Feeds]) -> list[Feeds]:
 def other_calls(samples: Sequence[Feeds], timed: Sequence[Feeds]) -> list[Feeds]:
     """A step and a prompt of other sizes, to check on. Their inputs' sizes depend on each other."""
     known = set(map(_bytes, timed))
-    unknown = ([feeds for feeds in own if _bytes(feeds) not in known] for own in _sorted(samples))
+    steps, prompts = _sorted(samples)
+    kinds = steps, [_shortened(feeds, max(_tokens(feeds) // 3, 1)) for feeds in prompts]
+    unknown = ([feeds for feeds in own if _bytes(feeds) not in known] for own in kinds)
     return [own[0] for own in unknown if own]
 
 
@@ -72,12 +74,12 @@ def _is_prompt(feeds: Feeds) -> bool:
     return _is_first(feeds) or _tokens(feeds) > 1
 
 
-def _shortened(feeds: Feeds) -> Feeds:
+def _shortened(feeds: Feeds, most: int = _MOST_TOKENS) -> Feeds:
     """A prompt's start is a prompt too, if it is only rows of tokens and an empty past."""
     tokens, filled = _tokens(feeds), {name: x for name, x in feeds.items() if np.size(x) > 1}
     if not _is_first(feeds) or any(np.shape(x)[1:] != (tokens,) for x in filled.values()):
         return feeds
     return {
         **feeds,
-        **{name: np.ascontiguousarray(x[:, :_MOST_TOKENS]) for name, x in filled.items()},
+        **{name: np.ascontiguousarray(x[:, :most]) for name, x in filled.items()},
     }

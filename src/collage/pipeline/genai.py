@@ -23,7 +23,7 @@ from collage.runtime.manifest import read_manifest
 CONFIG = "genai_config.json"
 
 _BUNDLE = "bundle"
-_MADE_UP_TOKENS, _MOST_TOKENS, _MOST_PROMPTS = 128, 512, 16
+_MOST_TOKENS, _MOST_PROMPTS = 129, 16  # The search takes no more.
 _MADE_UP = "The prompts were made up: pass --inputs a folder of .txt files to check on real ones."
 _LARGEST_COPY = 64 << 20  # bytes of a file beside the model. Larger ones are weights.
 
@@ -120,7 +120,7 @@ def _prompts(folder: GenaiFolder, sources: Sequence[Any]) -> list[list[int]]:
 
 
 def _made_up_prompts(folder: GenaiFolder) -> list[list[int]]:
-    count = min(_MADE_UP_TOKENS, folder.config["model"].get("context_length", _MADE_UP_TOKENS))
+    count = min(_MOST_TOKENS, folder.config["model"].get("context_length", _MOST_TOKENS))
     words = folder.config["model"].get("vocab_size", 2)
     tokens = np.random.default_rng(0).integers(words, size=count).tolist()
     return [tokens, tokens[count // 3 :]]

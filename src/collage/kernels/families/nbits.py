@@ -1,7 +1,8 @@
 """Offers ONNX Runtime's `MatMulNBits`, with the element-wise nodes behind it.
 
 Only where the model asks for rows in bytes too (`accuracy_level` 4), which are rounded as the host
-rounds them. The knobs are those of `product`.
+rounds them. No nodes in front are taken in, as their last digits would tip that rounding. The knobs
+are those of `product`.
 """
 
 from dataclasses import replace
@@ -31,7 +32,6 @@ from collage.kernels.family import (
 )
 from collage.kernels.matching.anchor import anchor_of
 from collage.kernels.matching.epilogue import epilogue_of
-from collage.kernels.matching.front import front_of, with_fronts
 from collage.kernels.matching.rungs import packed_bytes
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import micro_kernel_for
@@ -83,18 +83,18 @@ def _weights(node: Node, micro: MicroKernel, width: int) -> dict[str, Operand]:
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     (before, node, after), isa = anchor_of(region, (_OP,)), target.instructions
     data, result, output = node.reads[0], node.outputs[0], only_output(region)
-    front, inputs = front_of(before, data)
+    need(not before, "it does not start with the product")
     need(data.dtype == np.float32 and len(shape_of(data)) >= 2, "its input is not a float32 matrix")
     micro, tile, translation = _micro_kernel(node, isa), tile_of(knobs), Translation(result)
     if bias := node.input(5):
         translation.redefine(result, translation("add", *map(translation.slot, (result, bias))))
     depth, columns, width = node.attributes["K"], node.attributes["N"], tile.vectors * isa.lanes
     kernel = Gemm(
-        PackedRows(len(shape_of(data)), depth, round_up(knobs["block"], tile.rows), front=front),
+        PackedRows(len(shape_of(data)), depth, round_up(knobs["block"], tile.rows)),
         Weights(depth, ceil_div(columns, width), WHOLE_PANELS),
         *(micro, tile, Output(columns, epilogue_of(translation, after, result, output))),
     )
-    inputs = {**inputs, **_weights(node, micro, width), **translation.operands}
+    inputs = {"input": data, **_weights(node, micro, width), **translation.operands}
     return Call(kernel, inputs, {"output": output})
 
 
@@ -103,5 +103,5 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     return [grouped_knobs(_micro_kernel(node, isa), node.attributes["N"], isa)]
 
 
-_RULE = with_fronts(rules.fuse(rules.pattern(rules.op(_OP)), is_elementwise))
+_RULE = rules.fuse(rules.pattern(rules.op(_OP)), is_elementwise)
 FAMILY = Family("nbits", _RULE, _variants, _call)

@@ -167,7 +167,7 @@ def rung_variants(graph: Graph, node: Node, isa: Isa) -> Iterator[Knobs]:
         yield {**knobs, "conditioned": int(node.name in graph.calibration)}
     # Groups are finer than one step for a column, and as fast for a few rows.
     others = [row for row in _rungs(size, isa) if row.rounds_rows or not grouped]
-    for micro_kernel, blocks in product(others, (1, 3)):
+    for micro_kernel, blocks in product(others, (3,) if grouped else (1, 3)):
         conditioned = can_condition(graph, node, micro_kernel)
         yield {
             **_packed(size, isa, "packed", blocks, 0, micro_kernel),
