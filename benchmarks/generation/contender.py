@@ -33,7 +33,9 @@ def optimum(task, path):
     )
     kinds = {"text-generation": "CausalLM", SPEECH: "SpeechSeq2Seq"}
     model = getattr(models, f"ORTModelFor{kinds.get(task, 'Seq2SeqLM')}")
-    model = model.from_pretrained(path, session_options=options)
+    # It gives a merged T5 an empty past with heads of the wrong size.
+    merging = {"use_merged": False} if task == "text2text-generation" else {}
+    model = model.from_pretrained(path, session_options=options, **merging)
 
     def generate(prompt, count, forced):
         stamps, logits = [], []

@@ -36,11 +36,15 @@ def generation_tables(results: Mapping[str, Any]) -> Iterator[str]:
             ["", "First token, ms", *figures, "KL", same, "Peak MB", "Of the bandwidth"], lines
         )
         baselines = {row["name"].strip("*"): row["baseline"] for row in rows if row["baseline"]}
-        others = [f"{n} is over {b}" for n, b in baselines.items() if not n.startswith(f"{b},")]
+        others = [
+            f"The speed-ups of *{n}* are over {b}."
+            for n, b in baselines.items()
+            if not n.startswith(f"{b},")
+        ]
         yield " ".join(
             [
                 f"Memory gave {bandwidth / 1e9:.0f} GB/s.",
-                *(f"{x[0].upper()}{x[1:]}." for x in others),
+                *others,
             ]
         )
 

@@ -39,10 +39,10 @@ def test_a_bundle_holds_each_weight_once_and_in_the_models_order(built):
 
 def test_layers_and_sessions_share_what_is_packed_until_the_last_is_gone(built):
     def packed_copies():
-        """They are the mappings of this size that ask for huge pages."""
+        """In what the mappings that ask for huge pages have in memory."""
         gc.collect()
         found = re.findall(
-            r"(?s)\nSize: +(\d+).*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text()
+            r"(?s)\nRss: +(\d+).*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text()
         )
         return round(
             sum(int(size) for size, flags in found if " hg" in flags) * 1024 / WEIGHTS.nbytes
