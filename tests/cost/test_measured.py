@@ -149,7 +149,7 @@ def test_the_hosts_fused_and_blocked_nodes_are_traced_to_their_own(tmp_path):
     profiled = _Profiled(_optimized(graph), 1, None)
     for _ in range(2):
         profiled.session.run(None, net.feeds)
-    groups = profiled.finish(graph, [], samples=1).groups
+    groups = profiled.finish(graph, [], [net.feeds]).groups
     assert {tuple(sorted(group)) for group in groups} == {(0, 1), (2, 3), (4, 5)}
 
 

@@ -19,6 +19,7 @@ from collage.errors import InputError
 from collage.graph.caches import caches_of
 from collage.pipeline import decoding
 from collage.pipeline.genai import GenaiFolder, optimize_folder
+from collage.precision.budget import terms_for
 from collage.precision.metrics import METRICS
 from tests.decoders import WORDS, Layer, exported, for_genai, generate, in_groups
 from tests.kernels.test_grouped import RUNGS
@@ -178,6 +179,19 @@ def test_a_merged_decoders_steps_are_lowered(tmp_path):
     assert [region.rung for region in plan.regions] == ["by_layer"]
     assert plan.bodies["logits"]["then_branch"].is_lowered
     assert 1e-5 < kl_in_generation(session, model) < 0.02
+
+
+def test_an_image_that_is_joined_to_another_is_no_cache():
+    net = Net()
+    image = net.input("image", np.ones((1, 3, 4, 4), np.float32))
+    assert not caches_of(net.model(net.Concat(image, net.Relu(image), axis=2)))
+
+
+def test_each_model_of_a_store_gets_the_rules_that_name_its_outputs():
+    wanted = ["logits:kl=0.01", "hidden*:cosine=0.99"]
+    assert terms_for(wanted, ["hidden_state"]) == {"hidden*:cosine": 0.99}
+    assert terms_for(wanted, ["scores"]) is None
+    assert terms_for(terms_for("error=0.1", ["scores"]), ["y"]) == {":error": 0.1}
 
 
 def test_a_long_context_is_not_what_is_timed(monkeypatch):

@@ -21,9 +21,10 @@ def caches_of(model: onnx.ModelProto) -> frozenset[str]:
 
 
 def _extensions(graph: onnx.GraphProto, pasts: Container[str]) -> Iterator[str]:
+    attends = any(node.op_type == "Softmax" for node in graph.node)
     for node in graph.node:
         op, inputs = op_of(node), [*node.input, ""]
-        if op == "Concat" and inputs[0] in pasts and node.attribute[0].i in (2, -2):
+        if op == "Concat" and attends and inputs[0] in pasts and _joins_rows(node):
             yield node.output[0]
         elif op in _PASTS and inputs[min(_PASTS[op], len(node.input))] in pasts:
             yield from node.output[1:3]
@@ -34,3 +35,7 @@ def _extensions(graph: onnx.GraphProto, pasts: Container[str]) -> Iterator[str]:
                 found.update(tensor.name for tensor in branch.initializer)
                 pairs = zip(node.output, branch.output, strict=False)
                 yield from (name for name, own in pairs if own.name in found)
+
+
+def _joins_rows(concat: onnx.NodeProto) -> bool:
+    return any(axis.i in (2, -2) for axis in concat.attribute)

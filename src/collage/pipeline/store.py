@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from collage.errors import InputError
 from collage.graph.caches import caches_of
@@ -58,10 +59,8 @@ def _optimized(name: str, entry: Entry, keywords: Keywords) -> Optimized:
     if not (files := samples.files()):
         raise InputError("No call of it was recorded.")
     progress(f"Optimising {name}")
-    model = onnx.load(entry.model, load_external_data=False)
-    is_decoder, outputs = bool(caches_of(model)), [output.name for output in model.graph.output]
-    del model
-    if wanted := own.get("accuracy"):
+    is_decoder, outputs = _interface(entry.model)
+    if outputs and (wanted := own.get("accuracy")):
         own["accuracy"] = terms_for(wanted, outputs)
         if not own["accuracy"]:
             progress(
@@ -75,3 +74,12 @@ def _optimized(name: str, entry: Entry, keywords: Keywords) -> Optimized:
     result = optimize(entry.model, **own)
     result.save(path := entry.bundles / result.plan.target.instructions.name)
     return Optimized(name, result, path)
+
+
+def _interface(path: Path) -> tuple[bool, list[str]]:
+    """Whether it is a decoder, and its outputs. Why it cannot be read is for `optimize` to say."""
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except (DecodeError, OSError):
+        return False, []
+    return bool(caches_of(model)), [output.name for output in model.graph.output]
