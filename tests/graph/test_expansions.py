@@ -134,7 +134,8 @@ def test_the_parts_compute_what_the_whole_does(name, tmp_path):
     is_recent = name == "lengths" or "standard" in name or "spectra" in name
     model = model_with(LAYERS[name], opset=23 if is_recent else 11)
     parts = expanded(model, tmp_path)
-    if ort.RELEASE < (1, 28) and "standard" in name and name != "standard causal":
+    is_masked = "standard" in name and name != "standard causal" and "past" not in name
+    if ort.RELEASE < (1, 28) and is_masked:
         assert fused_ops(parts) == ["Attention"]  # That host has other answers for masked queries.
         return
     assert not fused_ops(parts)
