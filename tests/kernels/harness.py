@@ -92,7 +92,8 @@ def kernel(model, feeds, label, variant=0, isa=None, rung="", **knobs):
 def _can_become(variant, knobs):
     """Some algorithms take another's knobs. Another micro-kernel takes float32's."""
     algorithms = {variant.get("algorithm"), knobs.get("algorithm", variant.get("algorithm"))}
-    is_alike = len(algorithms) == 1 or algorithms in ({"packed", "strassen"}, {"winograd", "lines"})
+    kinds = {"packed", "strassen", "widened", "widened_pairs"}, {"winograd", "lines"}
+    is_alike = len(algorithms) == 1 or any(algorithms <= kind for kind in kinds)
     return is_alike and knobs.keys() <= variant.keys()
 
 

@@ -1,21 +1,15 @@
 """The micro-kernel that multiplies by pairs must be as exact as float32, whatever the scales."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collage.kernels.codegen.gemm import table
-from collage.kernels.codegen.gemm.units import WidePairedUnit
-from collage.kernels.codegen.vector import fma
 from collage.kernels.family import Unsupported
 from tests.kernels import test_conv
 from tests.kernels.harness import (
     assert_agrees,
     backend_for,
-    emulated,
     kernel,
     offered,
     reference,
@@ -29,27 +23,13 @@ pytestmark = pytest.mark.skipif("avx2" not in runnable_isas(), reason="it needs 
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["packed", "strassen"])
 
 
-@pytest.fixture
-def wide(monkeypatch):
-    if "avx512vnni" in runnable_isas():
-        return "avx512vnni"
-    isa = emulated("avx512vnni", monkeypatch)
-    table.TABLE.append(replace(table.PAIRED, isas=(isa,), unit=WidePairedUnit(fma), speed=1.4))
-    return isa
-
-
-@pytest.fixture(params=["narrow", "wide"])
-def isa(request):
-    return request.getfixturevalue("wide") if request.param == "wide" else "avx2"
-
-
 def product_of(weights, rows=96):
     net = Net()
     x = net.input("x", noise(rows, len(weights)), [None, len(weights)])
     return net.model(net.MatMul(x, weights)), net.feeds
 
 
-def paired(model, feeds, algorithm="packed", isa="avx2", tile=(4, 2)):
+def paired(model, feeds, algorithm="packed", isa="avx2", tile=(5, 2)):
     knobs = {"algorithm": algorithm, "rows": tile[0], "vectors": tile[1], "block": 96}
     return kernel(model, feeds, "product", isa=isa, micro_kernel="paired", **knobs)
 
@@ -61,6 +41,13 @@ def test_any_size_and_number_of_rows(depth, columns, algorithm):
     cases = [{"x": noise(rows, depth)} for rows in (*range(1, 10), 41, 96, 211)]
     with paired(model, feeds, algorithm) as run:
         assert_agrees(run, [(own, reference(model, own)) for own in cases], TOLERANCE)
+
+
+@pytest.mark.parametrize(("tile", "columns"), [((4, 2), 70), ((3, 3), 128)])
+def test_an_edited_plan_may_name_another_tile(tile, columns):
+    model, feeds = product_of(noise(200, columns))
+    with paired(model, feeds, tile=tile) as run:
+        assert_agrees(run, [(feeds, reference(model, feeds))], TOLERANCE)
 
 
 @ALGORITHMS
@@ -90,14 +77,15 @@ def test_convolutions(shape, taps, stride, knobs, wide):
     test_conv.check("Conv", shape, weights, attributes, later=later, **knobs)
 
 
-@pytest.mark.parametrize("tile", [(7, 3), (12, 2)])
+@pytest.mark.parametrize("tile", [(7, 3), (12, 2), (5, 2)])
 def test_a_pointwise_layer_on_plain_tensors(tile, wide):
+    isa = "avx2" if tile == (5, 2) else wide
     net, scales = Net(), np.logspace(-6, 9, 70, dtype=np.float32).clip(max=1)[:, None]
     x = net.input("x", noise(2, 70, 99) / scales, [None, 70, None])
     model = net.model(net.Conv(x, noise(37, 70, 1) * scales))
     loudness = np.float32([1e-24, 0, 1, 1e12])
     knobs = {"micro_kernel": "paired", "rows": tile[0], "vectors": tile[1], "block": 2}
-    with kernel(model, net.feeds, "product", isa=wide, **knobs) as run:
+    with kernel(model, net.feeds, "product", isa=isa, **knobs) as run:
         assert_agrees(run, [(net.feeds, expected := reference(model, net.feeds))], TOLERANCE)
         found = run({"x": net.feeds["x"][..., :4] * loudness})
     limits = TOLERANCE * np.abs(expected).max() * loudness
@@ -127,7 +115,7 @@ def test_pointwise_convolution(algorithm):
         assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
 
 
-def test_each_result_keeps_its_digits_whatever_the_scales(isa):
+def test_each_result_keeps_its_digits_whatever_the_scales(pairing_isa):
     rows, depths, columns = (
         (10 ** np.random.default_rng(n).uniform(-most, most, n)).astype(np.float32)
         for n, most in ((50, 11), (300, 6), (70, 6))
@@ -138,27 +126,30 @@ def test_each_result_keeps_its_digits_whatever_the_scales(isa):
     x[:, 7], weights[7] = 1e9, 0  # a dead channel
     depths[: len(depths) * 2 // 3] = 1e7  # Most weights must be of one size to count as dense.
     model, feeds = product_of(weights * depths[:, None] * columns)
-    with paired(model, feeds, isa=isa) as run:
+    with paired(model, feeds, isa=pairing_isa) as run:
         found = run({"x": x / depths * rows[:, None]})
     scales = rows.astype(np.float64)[:, None] * columns
     expected = x.astype(np.float64) @ weights
     assert (np.abs(found - expected * scales) <= TOLERANCE * np.abs(expected).max() * scales).all()
 
 
-def test_positive_rows_do_not_pile_up_an_error(isa):
+def test_positive_rows_do_not_pile_up_an_error(pairing_isa):
     weights = noise(4096, 32)
     model, _ = product_of(weights - weights.mean(axis=0))
     feeds = {"x": noise(16, 4096) + 4}
-    with kernel(model, feeds, "product", isa=isa) as plain, paired(model, feeds, isa=isa) as run:
+    with (
+        kernel(model, feeds, "product", isa=pairing_isa) as plain,
+        paired(model, feeds, isa=pairing_isa) as run,
+    ):
         errors = [np.std(each(feeds) - reference(model, feeds)) for each in (plain, run)]
     assert errors[1] < 2 * errors[0]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
-def test_what_has_no_norm_is_declined(value, isa):
+def test_what_has_no_norm_is_declined(value, pairing_isa):
     model, feeds = product_of(noise(64, 32))
     feeds["x"][4, 2] = value
-    with paired(model, feeds, isa=isa) as run, pytest.raises(Exception, match="declined"):
+    with paired(model, feeds, isa=pairing_isa) as run, pytest.raises(Exception, match="declined"):
         run(feeds)
 
 

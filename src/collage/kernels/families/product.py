@@ -2,8 +2,8 @@
 
 The family `siblings` offers several products of one input as one. Both have these knobs:
 
-- `algorithm`: `packed` or `strassen`. A 2-D convolution in the host's blocks may also be `direct`,
-  and one on plain tensors is `planar`.
+- `algorithm`: `packed` or `strassen`, and for narrow floats `widened` or `widened_pairs`. A 2-D
+  convolution in the host's blocks may also be `direct`, and one on plain tensors is `planar`.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
 - `block`: the most rows that a task takes. For `planar`, the most panels of pixels.
 - `rung`, `conditioned`: the precision if it is lowered, and whether the rows are conditioned.
@@ -24,7 +24,7 @@ from collage.graph.region import Region
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
-from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED
 from collage.kernels.codegen.product.direct import PixelRows
 from collage.kernels.codegen.product.front import Front
 from collage.kernels.codegen.product.packed import WHOLE_PANELS, Output, PackedRows, schedule_for
@@ -66,6 +66,7 @@ from collage.kernels.matching.rungs import (
     grouped_operands,
     row_operands,
     weight_operands,
+    widening_operands,
 )
 from collage.kernels.matching.siblings import as_one_product, sibling_offers
 from collage.kernels.matching.translate import Translation, is_elementwise
@@ -75,6 +76,7 @@ from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _OPS = ("MatMul", "Gemm", "Conv", TRANSPOSED_PRODUCT)
+_WIDENED = {"widened": FLOAT32.name, "widened_pairs": PAIRED.name}
 
 
 def _matrix_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
@@ -126,7 +128,10 @@ def _packed_gemm(
     prologue, front = (before, None) if isinstance(before, Prologue) else (None, before)
     source = PackedRows(len(shape_of(node.reads[0])), depth, block, prologue, front)
     depth, panels = round_up(ceil_div(depth, parts), isa.lanes), ceil_div(columns, parts * width)
-    schedule = schedule_for(tile, isa.lanes, is_paired=micro_kernel.is_paired)
+    wide = micro_kernel_for(name, isa) if (name := _WIDENED.get(knobs["algorithm"])) else None
+    need(not wide or micro_kernel.holds, "only narrow floats can be widened")
+    is_paired = (wide or micro_kernel).is_paired
+    schedule = schedule_for(tile, isa.lanes, is_paired=is_paired)
     if micro_kernel.is_grouped:
         need(parts == 1 and not prologue, "only a plain product has weights in groups")
         kernel = Gemm(source, Weights(depth, panels, WHOLE_PANELS), micro_kernel, tile, sink)
@@ -135,12 +140,14 @@ def _packed_gemm(
     if parts == 1:
         spare = panels * tile.vectors - ceil_div(columns, isa.lanes)
         # Three vectors seldom divide the columns.
-        narrow = spare if micro_kernel.is_paired and tile.vectors == 3 and spare < panels else 0
+        narrow = spare if is_paired and tile.vectors == 3 and spare < panels else 0
         weights = Weights(depth, panels, schedule, narrow=narrow)
-        kernel = Gemm(source, weights, micro_kernel, tile, sink)
+        kernel = Gemm(source, weights, micro_kernel, tile, sink, wide=wide)
         gather = partial(matrix.panels, depth, weights.widths(tile, isa.lanes))
         channels = channels_for(region.graph, node, knobs)
-        return kernel, weight_operands(matrix, micro_kernel, gather, depth, isa.lanes, channels)
+        operands = weight_operands(matrix, micro_kernel, gather, depth, isa.lanes, channels)
+        more = widening_operands(matrix, wide, gather, isa.lanes) if wide and is_paired else {}
+        return kernel, {**operands, **more}
 
     def quarters() -> Gather:
         starts = matrix.columns(range(0, 2 * panels * width, 2 * width))

@@ -9,6 +9,7 @@ from collage.graph.graph import Graph, Node
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT24, FLOAT32, PAIRED, for_few_rows, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.gemm.widening import FEWEST_ROWS
 from collage.kernels.families.tuning import (
     core_knobs,
     direct_knobs,
@@ -25,6 +26,7 @@ from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 
 _BLOCK_FLOATS = 40_000  # of packed rows, which should stay in the second-level cache
+_WIDENED_BLOCKS = 1.4  # Each block widens all the weights.
 _CACHED_WEIGHTS = 1_500_000  # More come from memory, so the threads should not both read them all.
 
 
@@ -59,8 +61,8 @@ def _planar_variants(node: Node, isa: Isa) -> list[Knobs]:
     size = _size(node, *matrix_of(node).shape)
     variant = partial(_planar, size.depth, isa)
     variants = [variant(FLOAT32, tile) for tile in FLOAT32.unit.tiles(isa)]
-    paired, pixels = _pairing_for(node, size, isa), prod(shape_of(node.outputs[0])[2:])
-    if paired and isa.lanes == 16:
+    pixels = prod(shape_of(node.outputs[0])[2:])
+    if paired := _pairing_for(node, size, isa):
         # Three vectors load the least for their work, which is worth a little padding.
         def padded(tile: Tile) -> float:
             return round_up(pixels, tile.vectors * isa.lanes) * (1 if tile.vectors == 3 else 1.05)
@@ -133,15 +135,22 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
     if paired := _pairing_for(node, size, isa):
         variants[1:1] = _paired_variants(size, isa, paired)
 
-    def other(micro_kernel: MicroKernel) -> Knobs:
-        return variant("packed", micro_kernel.speed, 0, micro_kernel)
+    def other(row: MicroKernel) -> Knobs:
+        # With few registers, widening for each tile costs a quarter of the speed or more.
+        if row.holds and size.rows >= FEWEST_ROWS and isa.registers < 32:
+            return variant("widened", _WIDENED_BLOCKS, 0, row)
+        return variant("packed", row.speed, 0, row)
 
     variants = with_other_micro_kernels(variants, other, size, isa, matrix := matrix_of(node))
     if for_few_rows(size) is None or node.op == "Conv":
         return variants
-    is_narrow = any(micro_kernels(isa)[knobs["micro_kernel"]].holds for knobs in variants)
-    if not is_narrow and matrix.fits(FLOAT24):
-        variants.insert(1 if size.fewest_rows == size.rows else 0, other(FLOAT24))
+    narrow = next((k for k in variants if micro_kernels(isa)[k["micro_kernel"]].holds), None)
+    if not narrow and matrix.fits(FLOAT24):
+        variants.insert(0, narrow := other(FLOAT24))
+    if narrow and paired and size.rows >= FEWEST_ROWS:
+        knobs = variant("packed", _WIDENED_BLOCKS, 0, paired)
+        own = {"algorithm": "widened_pairs", "micro_kernel": narrow["micro_kernel"]}
+        variants.insert(1, {**knobs, **own})
     return variants
 
 

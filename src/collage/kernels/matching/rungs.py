@@ -20,9 +20,9 @@ from collage.kernels.codegen.gemm.grouped_codes import (
 )
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.packer import Gather, Packer, along, sums_of
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.scaling import MOST_DEPTH
 from collage.kernels.codegen.gemm.table import FLOAT32
-from collage.kernels.codegen.gemm.units import PairedUnit
 from collage.kernels.family import Constant, Knobs, Operand, Operands, Packed, Unsupported, need
 from collage.kernels.matching.weights import Matrix, is_dense
 from collage.kernels.sizes import round_up
@@ -59,7 +59,7 @@ def weight_operands(
     """The kernel conditions a `period` of the depth at a time, or else all of it."""
     as_they_are = matrix.packed(micro, gather)
     if isinstance(micro.unit, PairedUnit):
-        return _balanced(matrix, micro.unit, as_they_are, cache(gather))
+        return _balanced(matrix, micro.unit, as_they_are, cache(gather), lanes)
     if not micro.scaling:
         return {"weights": as_they_are}
     need(depth <= MOST_DEPTH, "it is too deep for sums of codes")
@@ -137,12 +137,31 @@ def grouped_operands(
 
 
 def _balanced(
-    matrix: Matrix, unit: PairedUnit, plain: Packed, layout: Callable[[], Gather]
+    matrix: Matrix, unit: PairedUnit, plain: Packed, layout: Callable[[], Gather], lanes: int
 ) -> Operands:
     balance = _balance(matrix, unit, layout)
+    weights = replace(plain, arrays=lambda: {**plain.arrays(), **balance().factors()})
+    return {"weights": weights, **_balance_operands(balance, layout, lanes)}
+
+
+def widening_operands(
+    matrix: Matrix, paired: MicroKernel, gather: Callable[[], Gather], lanes: int
+) -> Operands:
+    """For weights that are packed narrow, and balanced in each call."""
+    assert isinstance(paired.unit, PairedUnit)
+    balance = _balance(matrix, paired.unit, layout := cache(gather))
     return {
-        "weights": replace(plain, arrays=lambda: {**plain.arrays(), **balance().factors()}),
-        "scales": Constant(lambda: balance().scales(layout().widths)),
+        "depth_factors": Constant(lambda: balance().factors()["depth_factors"]),
+        "column_factors": Constant(lambda: balance().factors()["column_factors"]),
+        **_balance_operands(balance, layout, lanes),
+    }
+
+
+def _balance_operands(
+    balance: Callable[[], Balance], layout: Callable[[], Gather], lanes: int
+) -> Operands:
+    return {
+        "scales": Constant(lambda: balance().scales(layout().each_width, lanes)),
         "balance": Constant(lambda: balance().depth_steps),
     }
 
@@ -163,7 +182,7 @@ def row_operands(matrix: Matrix, micro: MicroKernel, rows: int, stride: int) -> 
     return {
         "weights": replace(plain, arrays=arrays),
         "row_steps": Constant(lambda: balance().column_steps),
-        "row_offsets": Constant(lambda: -balance().own_products),
+        "row_offsets": Constant(lambda: -balance().own_products[:, 0]),
         "balance": Constant(lambda: balance().depth_steps),
     }
 

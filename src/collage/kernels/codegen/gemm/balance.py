@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from collage.kernels.codegen.gemm.codes import parity_signs
 from collage.kernels.codegen.gemm.packer import Gather
-from collage.kernels.codegen.gemm.units import PairedUnit
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.sizes import round_up
 
 Floats = NDArray[np.float32]
@@ -28,23 +28,24 @@ class Balance:
 
     depth_steps: Floats  # [plane][depth]
     column_steps: Floats  # [plane][column]
-    own_products: Floats  # likewise
+    own_products: Floats  # [set of pairs][plane][column]
 
     def factors(self) -> dict[str, Floats]:
         """For the packer."""
         steps = {"depth_factors": self.depth_steps, "column_factors": self.column_steps}
         return {name: _inverses(own) for name, own in steps.items()}
 
-    def scales(self, widths: int | Sequence[int]) -> Floats:
+    def scales(self, widths: Sequence[int], lanes: int) -> Floats:
         """As [panel][plane][fact][column]."""
-        facts = [self.column_steps, -self.own_products, np.zeros_like(self.column_steps)]
-        cuts = facts[0].shape[1] // widths if isinstance(widths, int) else np.cumsum(widths[:-1])
+        turns = np.concatenate([np.arange(w) // lanes % len(self.own_products) for w in widths])
+        products, cuts = turns.choose(self.own_products), np.cumsum(widths[:-1], dtype=int)
+        facts = [self.column_steps, -products, np.zeros_like(self.column_steps)]
         return np.concatenate(np.split(np.stack(facts, axis=1), cuts, axis=2), axis=None)
 
 
 def balance_of(plain: Floats, gather: Gather, unit: PairedUnit) -> Balance:
     planes, depth = len(gather.mix), len(gather.depths)
-    firsts = np.add.outer(range(0, depth, unit.depth_step), unit.pairs)
+    sets = [np.add.outer(range(0, depth, unit.depth_step), pairs) for pairs in unit.pairs]
     count = round_up(1 + _AT_ONCE // (planes * depth), 16)
     parts, peaks = [], np.zeros((planes, depth), np.float32)
     for first in range(0, len(gather.columns), count):
@@ -55,13 +56,16 @@ def balance_of(plain: Floats, gather: Gather, unit: PairedUnit) -> Balance:
         parts.append((floats, steps))
     depth_steps, columns = _powers(peaks), []
     # A positive row's own products would pile up. Thue-Morse signs cancel them in every lane.
-    depth_steps[:, firsts] *= np.outer(*map(parity_signs, firsts.shape))
+    for firsts in sets:
+        depth_steps[:, firsts] *= np.outer(*map(parity_signs, firsts.shape))
     for floats, steps in parts:
         floats *= _inverses(depth_steps)[:, :, None]
         sizes = _powers(np.sqrt(np.einsum("pdc,pdc->pc", floats, floats) * np.float32(2 / depth)))
-        products = np.einsum("pdic,pdic->pc", floats[:, firsts], floats[:, firsts + 1], dtype="f8")
-        columns.append((steps * sizes, products * _inverses(sizes) ** 2))
-    return Balance(depth_steps, *np.concatenate(columns, axis=-1).astype(np.float32))
+        pairs = ((floats[:, firsts], floats[:, firsts + 1]) for firsts in sets)
+        sums = np.array([np.einsum("pdic,pdic->pc", *pair, dtype="f8") for pair in pairs])
+        columns.append([steps * sizes, *(sums * _inverses(sizes) ** 2)])
+    facts = np.concatenate(columns, axis=-1).astype(np.float32)
+    return Balance(depth_steps, facts[0], facts[1:])
 
 
 def _powers(sizes: Floats) -> Floats:

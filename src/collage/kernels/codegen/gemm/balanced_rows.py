@@ -6,7 +6,7 @@ Rows that a source has packed are balanced where they lie. Others are copied as
 number of vectors. What belongs to a tile's rows is worked out in one vector, a lane for each.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -18,13 +18,16 @@ from collage.kernels.codegen.builder import (
     Pointer,
     Variable,
     divide_up,
+    equal,
     least,
     negated,
+    remainder,
 )
 from collage.kernels.codegen.gemm.operands import Panels, Rows
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import Read, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
-from collage.kernels.codegen.gemm.units import PairedUnit, Tile
+from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     across_each,
@@ -51,7 +54,9 @@ _SQUARES = 1e-25, 1e36  # Below this range they may have underflowed. Above it a
 def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: Expr) -> Rows:
     """They are kept for the next task, which balances them again only if `is_new` holds."""
     most, packed = round_up(rows.most, tile.rows), _room_for(b, tile, rows)
-    steps, offsets = (b.allocate("float32", rows.planes * most + b.lanes) for _ in range(2))
+    steps, *offsets = (
+        b.allocate("float32", rows.planes * most + b.lanes) for _ in range(1 + len(unit.pairs))
+    )
     with (
         nullcontext() if is_new is None else b.when(is_new),
         b.loop(rows.planes) as plane,
@@ -70,12 +75,12 @@ def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: 
         depth_steps = b.tensor("balance").at((rows.first_weights + plane) * rows.depth)
         sizes = _steps(b, tiled.fill(reads, depth_steps), rows.depth, tiled.peaks)
         (steps + plane * most + group * tile.rows).store(sizes)
-        products = tiled.scale(unit, sizes)
-        (offsets + plane * most + group * tile.rows).store(products * splat(b, -1.0))
+        for target, products in zip(offsets, tiled.scale(unit, sizes), strict=True):
+            (target + plane * most + group * tile.rows).store(products * splat(b, -1.0))
     return replace(
         packed,
         steps=lambda plane: steps + plane * most,
-        offsets=lambda plane: offsets + plane * most,
+        offsets=lambda plane: [own + plane * most for own in offsets],
     )
 
 
@@ -103,9 +108,10 @@ def balanced_panels(
             values = [b.let(weighted(line) * inverses) for line in lines]
             for line, x in zip(lines, values, strict=True):
                 (start + line * width).store(x)
-            products.set(
-                products.get() - reduce(add, (values[i] * values[i + 1] for i in unit.pairs))
-            )
+            for turn, pairs in enumerate(unit.pairs):
+                with b.when(equal(remainder(vector, len(unit.pairs)), turn)):
+                    own = reduce(add, (values[i] * values[i + 1] for i in pairs))
+                    products.set(products.get() - own)
         for number, fact in enumerate([steps, products.get(), splat(b, 0.0)]):
             (facts + (panel * COLUMN_FACTS + number) * width + vector * b.lanes).store(fact)
     return replace(panels, scales=facts)
@@ -169,8 +175,8 @@ class _TileOfRows:
                 own.set(larger(b, own.get(), unary(b, "fabs", place.load())))
         return across_each(b, [own.get() for own in peaks], tirx.Max)
 
-    def scale(self, unit: PairedUnit, steps: Expr) -> Expr:
-        """Divides the rows by their steps. Gives the sums of their own products."""
+    def scale(self, unit: PairedUnit, steps: Expr) -> Iterator[Expr]:
+        """Divides the rows by their steps. Gives the sums of their own products, for each set."""
         b, lanes, sums = self.b, range(self.b.lanes), self._zeros()
         inverses = _inverses(b, steps)
         factors = [shuffle(b, [inverses], [row] * b.lanes) for row in range(len(sums))]
@@ -181,9 +187,10 @@ class _TileOfRows:
                 place.store(x)
                 following = shuffle(b, [x], [(lane + 1) % b.lanes for lane in lanes])
                 own.set(fma(b, x, following, own.get()))
-        firsts = [lane if lane % unit.depth_step in unit.pairs else b.lanes for lane in lanes]
-        products = [shuffle(b, [own.get(), splat(b, 0.0)], firsts) for own in sums]
-        return across_each(b, products, tirx.Add)
+        for pairs in unit.pairs:
+            firsts = [lane if lane % unit.depth_step in pairs else b.lanes for lane in lanes]
+            products = [shuffle(b, [own.get(), splat(b, 0.0)], firsts) for own in sums]
+            yield across_each(b, products, tirx.Add)
 
     def _at(self, depth: Expr) -> list[Pointer]:
         return [start + depth * self.spacing for start in self.starts]

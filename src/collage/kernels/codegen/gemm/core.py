@@ -13,6 +13,7 @@ of panels after another, and hands each chunk's sums to the sink while they are 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -25,6 +26,7 @@ from collage.kernels.codegen.gemm.pipeline import pipelined
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.gemm.widening import FEWEST_ROWS, widened
 from collage.kernels.sizes import ceil_div
 
 # Its sums are dear to move and to scale, so its pieces are deep and stay in the second-level cache.
@@ -106,6 +108,7 @@ class Gemm:
     tile: Tile
     sink: Sink
     widths: tuple[int, ...] = ()  # of the outputs, if the sink has several
+    wide: MicroKernel | None = None  # multiplies many rows, once narrow weights are widened
 
     def emit(self, b: Builder) -> None:
         source = self.source.bind(b, self)
@@ -118,16 +121,33 @@ class Gemm:
         with b.when(is_new := b.claim_scratch(share.block)):
             source.pack(share)
         for rows in source.rows(share):
-            rounded = macro_kernel.rounded(rows, is_new)
             if isinstance(sink, BoundRowSink):
-                self._pipeline(b, share, rounded, sink, is_new)
+                self._pipeline(b, share, macro_kernel.rounded(rows, is_new), sink, is_new)
                 continue
-            with b.loop(*share.chunks) as chunk:
-                sums = sink.sums(share, rows, chunk)
-                for panels in self._panels(b, share.batch, chunk):
-                    macro_kernel.multiply(rounded, panels, sums)
-                sink.finish(share, rows, chunk)
+            for own, rounded in self._ways(b, macro_kernel, rows, is_new):
+                with b.loop(*share.chunks) as chunk:
+                    sums = sink.sums(share, rows, chunk)
+                    for panels in self._panels(b, share.batch, chunk):
+                        own.multiply(rounded, self._as_multiplied(own, panels, chunk), sums)
+                    sink.finish(share, rows, chunk)
         sink.check()
+
+    def _ways(
+        self, b: Builder, usual: MacroKernel, rows: Rows, is_new: Expr
+    ) -> Iterator[tuple[MacroKernel, Rows]]:
+        """Yields each, with the rows as it takes them, inside the branch that takes it."""
+        with b.when(rows.count < FEWEST_ROWS) if self.wide else nullcontext():
+            yield usual, usual.rounded(rows, is_new)
+        if self.wide:
+            with b.otherwise():
+                wide = MacroKernel(b, self.wide, self.tile)
+                yield wide, wide.rounded(replace(rows, may_be_few=False), is_new)
+
+    def _as_multiplied(self, way: MacroKernel, panels: Panels, chunk: Expr) -> Panels:
+        if way.micro_kernel is not self.wide:
+            return panels
+        first_column = self.first_vector(chunk) * way.b.lanes
+        return widened(way.b, self.micro_kernel, panels, self.weights.depth, first_column)
 
     def _pipeline(
         self, b: Builder, share: Share, rows: Rows, sink: BoundRowSink, is_new: Expr

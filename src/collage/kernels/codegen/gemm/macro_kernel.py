@@ -6,7 +6,7 @@
           for each tile of rows          the micro-kernel, which prefetches the next piece
 
 A few rows cannot hide that prefetch. They wait for memory, so they take the panels whole, as one
-stream that they fetch a page ahead.
+stream that they fetch a little ahead.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,13 +31,16 @@ from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Sums
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import rounded_rows, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
-from collage.kernels.codegen.gemm.units import PairedUnit, Scales, Tile, TileProduct
+from collage.kernels.codegen.gemm.units import Scales, Tile, TileProduct
 from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
-_LINES_AHEAD = 64
+# A core with narrow vectors has fewer misses in flight, and is slowed by asking for more. Weights
+# in groups are asked for in bursts, which need the longer lead on any core.
+_LINES_AHEAD, _FEWER_LINES_AHEAD = 64, 24
 _ROWS_AHEAD = 4  # that are prefetched while a matrix is packed
 _MOST_UNROLLED_LINES = 31  # of prefetches. More are a loop, which fetches just the tile's share.
 _MOST_STEPS = 4  # in an iteration, where the rows' layout leaves the choice
@@ -158,7 +161,8 @@ class MacroKernel:
                     else self._fetch_weights(panels, piece, steps, group, groups)
                 )
                 if is_few and panels.schedule.fetching_tiles:
-                    prefetch = partial(_fetch_ahead, piece.weights, steps * self.unit.parts * width)
+                    words = steps * self.unit.parts * width
+                    prefetch = partial(_fetch_ahead, piece.weights, words, self._lines_ahead)
                 target = results if sums.finish else results + row * sums.stride + panel * width
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
@@ -184,6 +188,11 @@ class MacroKernel:
                 with nullcontext() if is_one_tile else b.outlined():
                     multiply_tiles(piece, panel, is_first)
 
+    @property
+    def _lines_ahead(self) -> int:
+        is_far = self.b.lanes >= 16 or self.micro_kernel.is_grouped
+        return _LINES_AHEAD if is_far else _FEWER_LINES_AHEAD
+
     def _pieces(self, rows: Rows, panels: Panels) -> Expr:
         if not (most := panels.schedule.piece):
             return 1
@@ -204,6 +213,10 @@ class MacroKernel:
     ) -> Iterator[_Piece]:
         """Yields a stored piece, or in a loop the planes that a transform makes of it."""
         b, transform, width = self.b, panels.transform, panels.vectors * self.b.lanes
+        if panels.narrow:
+            following = panels.narrow.widen(panels.start, first * steps, iterations * steps)
+            yield _Piece(stored, first, iterations, panels.start, following)
+            return
         line_words = width * (transform.taps if transform else self.unit.parts)
         weights, lines = panels.start.at((line + first * steps) * line_words), iterations * steps
         following = weights + lines * line_words
@@ -251,7 +264,8 @@ class MacroKernel:
         if not schedule.fetching_tiles:
             return lambda iteration: None
         stored = transform.taps / transform.size if transform else self.unit.parts
-        words, line = ceil(steps * panels.vectors * b.lanes * stored), panels.start.line
+        stored = panels.narrow.words_a_float if panels.narrow else stored
+        words, line = ceil(steps * panels.vectors * b.lanes * stored), piece.following.line
         lines = ceil_div(words, line * schedule.fetching_tiles)
         share = b.let(least(lines * line, divide_up(words, groups)))
         done = b.variable(group * piece.iterations * share)  # LLVM would multiply it out each time.
@@ -272,11 +286,12 @@ class MacroKernel:
         if not panels.scales:
             return None
         plane = place.panel * panels.planes + rows.first_weights + place.plane
+        offsets = [own.at(place.row) for own in rows.offsets(place.plane)]
         return Scales(
             rows.steps(place.plane).at(place.row) if rows.steps else None,
             panels.scales.at(plane * COLUMN_FACTS * panels.vectors * self.b.lanes),
-            has_offset=bool(self.micro_kernel.offset or rows.offsets) and not self.unit.header,
-            row_offsets=rows.offsets(place.plane).at(place.row) if rows.offsets else None,
+            has_offset=bool(self.micro_kernel.offset or offsets) and not self.unit.header,
+            row_offsets=offsets,
         )
 
 
@@ -289,9 +304,9 @@ def _part(b: Builder, depth: Expr, steps: int, parts: Expr, number: Expr) -> tup
     return first, b.let(divide(count * (number + 1), parts) - first)
 
 
-def _fetch_ahead(weights: Pointer, words: int, iteration: Expr) -> None:
+def _fetch_ahead(weights: Pointer, words: int, lines: int, iteration: Expr) -> None:
     for word in range(0, words, weights.line):
-        (weights + iteration * words + word + _LINES_AHEAD * weights.line).prefetch(cache_level=2)
+        (weights + iteration * words + word + lines * weights.line).prefetch(cache_level=2)
 
 
 def _fetch_rows(rows: Rows, left: Pointer, height: int, iteration: Expr) -> None:

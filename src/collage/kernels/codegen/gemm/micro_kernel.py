@@ -11,8 +11,9 @@ from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, w
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
-from collage.kernels.codegen.gemm.units import PairedUnit, VectorUnit
+from collage.kernels.codegen.gemm.units import VectorUnit
 from collage.kernels.codegen.gemm.words import Split, in_a_row, side_by_side
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import ROUNDER, bits_of, converted, fma, splat

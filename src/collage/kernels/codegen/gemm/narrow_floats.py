@@ -4,15 +4,15 @@ The lowest bytes of the three make up the fourth. They are multiplied with those
 their other bits were chosen to make up for them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from collage.kernels.codegen.builder import Builder, Expr, Pointer
 from collage.kernels.codegen.gemm.operands import Rows
-from collage.kernels.codegen.gemm.units import TileProduct, Totals, VectorUnit
+from collage.kernels.codegen.gemm.units import VectorUnit
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import bits_of, broadcast, from_bits, integers
+from collage.kernels.codegen.vector import bits_of, from_bits, integers
 
 DEPTHS = 4
 
@@ -37,21 +37,15 @@ class NarrowUnit(VectorUnit):
             lines.append(tirx.reinterpret(f"uint8x{4 * b.lanes}", b.let(line)))
         return lines
 
-    def _run(
-        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
-    ) -> None:
-        vectors = range(work.tile.vectors)
-
+    def weights(self, b: Builder, line: Pointer, vectors: int) -> Iterator[list[Expr]]:
         def stored(part: int, vector: int) -> Expr:
-            return bits_of(b, (line + (part * len(vectors) + vector) * b.lanes).load())
+            return bits_of(b, (line + (part * vectors + vector) * b.lanes).load())
 
         def fourth(v: int) -> Expr:
             high, middle, low = (stored(part, v) << integers(b, 24 - 8 * part) for part in range(3))
             return high | (middle & integers(b, 0xFF0000)) | (low & integers(b, 0xFF00))
 
         for depth in range(DEPTHS):
-            weights = [from_bits(b, stored(depth, v) if depth < 3 else fourth(v)) for v in vectors]
-            for row in range(work.tile.rows):
-                word = b.let(broadcast(b, left[row * work.strides[0] + depth]))
-                for v, weight in enumerate(weights):
-                    totals[row, v].set(self.multiply_add(b, word, weight, totals[row, v].get()))
+            yield [
+                from_bits(b, stored(depth, v) if depth < 3 else fourth(v)) for v in range(vectors)
+            ]

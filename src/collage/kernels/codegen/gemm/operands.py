@@ -39,7 +39,8 @@ class Rows:
     start: Callable[[Expr], Pointer] | None = None
     is_rounded: bool = False  # They are in the micro-kernel's words already.
     steps: Callable[[Expr], Pointer] | None = None  # of a plane's rows, if they are scaled
-    offsets: Callable[[Expr], Pointer] | None = None  # their first sums, if they are to be paired
+    # If they are to be paired: their first sums, for each of the unit's sets of pairs.
+    offsets: Callable[[Expr], Sequence[Pointer]] = lambda plane: ()
 
 
 class Transform(Protocol):
@@ -52,6 +53,16 @@ class Transform(Protocol):
     def size(self) -> int: ...
 
     def filters(self, b: Builder, values: Sequence[Expr]) -> list[Expr]: ...
+
+
+class Narrow(Protocol):
+    """A panel that is stored in other words than it is multiplied in."""
+
+    @property
+    def words_a_float(self) -> float: ...
+
+    def widen(self, into: Pointer, first: Expr, depths: Expr) -> Pointer:
+        """Gives what is stored behind those depths."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Panels:
     # If the planes are made at run time, its taps take the place of the parts.
     transform: Transform | None = None
     scales: Pointer | None = None  # of scaled codes, as [panel][plane][fact][a tile's width]
+    narrow: Narrow | None = None  # With one, `start` is only room for a piece of it.
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,11 @@ class Gather:
     mix: NDArray[Any] = field(default_factory=lambda: np.ones((1, 1)))
 
     @property
+    def each_width(self) -> Sequence[int]:
+        widths = self.widths
+        return [widths] * (len(self.columns) // widths) if isinstance(widths, int) else widths
+
+    @property
     def width(self) -> int | None:
         """Of every panel, if they are alike."""
         first, *others = {self.widths} if isinstance(self.widths, int) else set(self.widths)
@@ -130,8 +135,6 @@ class Packer:
 
         depth = len(gather.depths)
         depth = depth if plain.dtype.kind != "f" else micro.words(depth) * micro.per_word
-        widths = gather.widths
-        widths = [widths] * (count // widths) if isinstance(widths, int) else widths
         terms = np.zeros((1, rank), np.int64) if gather.terms is None else gather.terms
         return {
             "plain": plain,
@@ -139,7 +142,7 @@ class Packer:
             "depths": with_offsets(padded(gather.depths, depth)),
             "columns": with_offsets(gather.columns).T,
             "terms": with_offsets(terms),
-            "panels": np.cumsum([0, *widths], dtype=np.int32),
+            "panels": np.cumsum([0, *gather.each_width], dtype=np.int32),
             "mix": gather.mix.astype(np.float32),
             "zeros": np.resize(0 if zeros is None else zeros, count).astype(np.float32),
         }

@@ -15,8 +15,9 @@ from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
+from collage.kernels.codegen.gemm.pairing import PairedUnit, StaggeredUnit
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
-from collage.kernels.codegen.gemm.units import DeepUnit, PairedUnit, VectorUnit, WidePairedUnit
+from collage.kernels.codegen.gemm.units import DeepUnit, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -108,8 +109,8 @@ def _fma_in_place(b: Builder, x: Expr, y: Expr, sums: Expr) -> Expr:
 
 
 # Only products and convolutions take these, so they have no rank: their tuning places them.
-PAIRED = MicroKernel("paired", PairedUnit(_fma_in_place), isas=_AVX2, speed=1.2)
-_WIDE_PAIRED = MicroKernel("paired", WidePairedUnit(_fma_in_place), isas=("avx512vnni",), speed=1.4)
+PAIRED = MicroKernel("paired", StaggeredUnit(_fma_in_place), isas=_AVX2, speed=1.2)
+_WIDE_PAIRED = MicroKernel("paired", PairedUnit(_fma_in_place), isas=("avx512vnni",), speed=1.4)
 
 # A float is nearly the sum of two bfloat16: its head and its rest. Three products of those leave
 # out only rest * rest, which is 2**-16 of the whole.

@@ -1,6 +1,6 @@
-"""The ways to multiply a tile: in vector registers: plainly, by pairs, or in 16 bits."""
+"""The ways to multiply a tile: in vector registers: plainly, or in 16 bits."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, product
 from math import gcd
@@ -44,7 +44,7 @@ class Scales:
     rows: Pointer | None  # their steps
     columns: Pointer  # their steps, first sums and biases, each a tile's width
     has_offset: bool
-    row_offsets: Pointer | None = None  # the rows' first sums, if they are balanced
+    row_offsets: Sequence[Pointer] = ()  # the first sums of balanced rows, for the vectors in turn
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,9 @@ class TileProduct:
                 if scales.has_offset:
                     value = fma(b, (first_sums + column).load(), kept, value)
                 if scales.row_offsets:
-                    value = fma(b, scales.row_offsets[row], kept, value)
+                    value = fma(
+                        b, scales.row_offsets[v % len(scales.row_offsets)][row], kept, value
+                    )
                 value = value * step if scales.rows else value
                 addend = (addends + row * stride + column).load()
                 self.place(b, row, v).store(fma(b, value, factors[v], addend))
@@ -171,62 +173,16 @@ class VectorUnit:
         self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
     ) -> None:
         """Adds the products of `depth_step` words."""
-        weights = [(line + v * b.lanes).load() for v in range(work.tile.vectors)]
-        for row in range(work.tile.rows):
-            word = b.let(broadcast(b, left[row * work.strides[0]]))
-            for vector, weight in enumerate(weights):
-                total = totals[row, vector]
-                total.set(self.multiply_add(b, word, weight, total.get()))
+        for depth, weights in enumerate(self.weights(b, line, work.tile.vectors)):
+            for row in range(work.tile.rows):
+                word = b.let(broadcast(b, left[row * work.strides[0] + depth]))
+                for vector, weight in enumerate(weights):
+                    total = totals[row, vector]
+                    total.set(self.multiply_add(b, word, weight, total.get()))
 
-
-@dataclass(frozen=True)
-class PairedUnit(VectorUnit):
-    """Winograd's inner product, for CPUs whose adders would lie idle beside the multipliers.
-
-        x0 w0 + x1 w1 = (x0 + w1) (w0 + x1) - x0 x1 - w0 w1
-
-    The last two terms belong to the row and to the column alone, and are worked out beforehand.
-    The first two depths of every four are paired so, which leaves three multiplications.
-    """
-
-    depth_step: ClassVar[int] = 4
-    pairs: ClassVar[range] = range(0, 4, 4)  # their first depths, within a step
-
-    def tiles(self, isa: Isa) -> list[Tile]:
-        """Two lines of weights, a row's two words and their two sums take the other registers."""
-        widths = (2, 3, 4) if isa.registers >= 32 else (2,)
-        return [Tile((isa.registers - 4) // vectors - 2, vectors) for vectors in widths]
-
-    def _run(
-        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
-    ) -> None:
-        width, period = work.tile.vectors * b.lanes, self.pairs.step
-        # Unrolled, each load would stride further than the processor's prefetcher follows.
-        with b.loop(len(self.pairs)) as pair:
-            self._pair(b, work, left + pair * period, line + pair * period * width, totals)
-            for step in (pair * period + i for i in range(2, period)):
-                super()._run(b, work, left + step, line + step * width, totals)
-        for step in range(self.pairs.stop, self.depth_step):
-            super()._run(b, work, left + step, line + step * width, totals)
-
-    def _pair(
-        self, b: Builder, work: TileProduct, left: Pointer, line: Pointer, totals: Totals
-    ) -> None:
-        count = work.tile.vectors
-        weights = [(line + v * b.lanes).load() for v in range(2 * count)]
-        for row in range(work.tile.rows):
-            x0, x1 = (b.let(broadcast(b, left[row * work.strides[0] + i])) for i in (0, 1))
-            for vector, (w0, w1) in enumerate(zip(weights[:count], weights[count:], strict=True)):
-                total = totals[row, vector]
-                total.set(self.multiply_add(b, x0 + w1, w0 + x1, total.get()))
-
-
-@dataclass(frozen=True)
-class WidePairedUnit(PairedUnit):
-    """Two depths of every three, which takes about as many additions as multiplications."""
-
-    depth_step: ClassVar[int] = 16
-    pairs: ClassVar[range] = range(0, 15, 3)
+    def weights(self, b: Builder, line: Pointer, vectors: int) -> Iterator[list[Expr]]:
+        """Those that meet each of the rows' words in a step."""
+        yield [(line + v * b.lanes).load() for v in range(vectors)]
 
 
 @dataclass(frozen=True)

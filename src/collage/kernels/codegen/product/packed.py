@@ -40,13 +40,13 @@ WHOLE_PANELS = Schedule(0, _FETCHING_TILES // 2, cache_level=2)  # for weights i
 
 
 def schedule_for(tile: Tile, lanes: int, *, is_paired: bool = False) -> Schedule:
-    """With 16 lanes, a piece in the first-level cache is too shallow to pay for its sums' moves.
+    """With 16 lanes or pairs, a piece in the first-level cache is too shallow to pay for its sums.
 
-    But pairs take the weights faster than the second level gives them.
+    But with both, the weights are taken faster than the second level gives them.
     """
     if is_paired and lanes == 16:
         return Schedule(6144 // (tile.vectors * lanes), _FETCHING_TILES // 2)
-    words, cache_level = (4096, 1) if lanes < 16 else (24_576, 2)
+    words, cache_level = (4096, 1) if lanes < 16 and not is_paired else (24_576, 2)
     return Schedule(words // (tile.vectors * lanes), _FETCHING_TILES, cache_level)
 
 

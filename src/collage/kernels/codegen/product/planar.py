@@ -15,9 +15,10 @@ from collage.kernels.codegen.gemm.balanced_rows import balanced_panels
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.tasks import Tasks
-from collage.kernels.codegen.gemm.units import PairedUnit, Tile
+from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.sizes import LINE, ceil_div, padded_stride
 
 
@@ -89,11 +90,13 @@ class PlanarProduct:
 
     def _balanced(self, b: Builder, rows: Rows, first: Expr) -> Rows:
         """They were, at load. The tensors `row_steps` and `row_offsets` say how."""
-        run = self.micro_kernel.unit.depth_step
+        unit, filters = self.micro_kernel.unit, b.shape("row_offsets", 2)[1]
+        assert isinstance(unit, PairedUnit)
+        offsets = [b.tensor("row_offsets") + turn * filters for turn in range(len(unit.pairs))]
         return replace(
             rows,
-            run=run,
-            run_stride=run,
+            run=unit.depth_step,
+            run_stride=unit.depth_step,
             steps=lambda _: b.tensor("row_steps") + first,
-            offsets=lambda _: b.tensor("row_offsets") + first,
+            offsets=lambda _: [own + first for own in offsets],
         )
