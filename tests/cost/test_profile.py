@@ -2,7 +2,7 @@
 
 import pytest
 
-from collage.cost import profile
+from collage.cost import profile, profiler
 from collage.plan.machine import this_isa
 from tests.nets import Net, graph_of, noise
 
@@ -34,3 +34,9 @@ def test_a_pool_pays_for_leaving_the_blocks(tmp_path):
     found = charged(lambda net, x: net.MaxPool(x, kernel_shape=[2, 2]), BLOCK + 4, tmp_path)
     paid = [op for op, group in found if group == {"MaxPool"}]
     assert paid == ["ReorderOutput", "MaxPool", "ReorderInput"]
+
+
+def test_what_profiling_adds_is_taken_off_each_node(monkeypatch):
+    monkeypatch.setattr(profiler, "_idle_node", lambda threads: (0.5, 4.0))
+    monkeypatch.setattr(profiler, "_as_profiled", lambda session: {0: [104.0, 6.0], 1: [3.0]})
+    assert profiler.node_seconds(None, 2) == {0: [100.0, 2.0], 1: [0.5]}

@@ -150,7 +150,7 @@ class MeasuredEstimator:
             return _TOO_SMALL
         if rank and self._is_outclassed(first, rank):
             return _OUTCLASSED
-        if rank and all(enclosing[c.rung, _work(c)] > len(c.region) for c in instances):
+        if rank and all(enclosing[c.rung, c.label, _work(c)] > len(c.region) for c in instances):
             return Unknown("a larger region with the same work is tuned instead", settled=True)
         tried = [ratio for other, ratio in rivals.items() if _is_alike(other, first)]
         if tried and min(tried) > (2.0 if len(tried) == 1 else 1.2):
@@ -205,9 +205,9 @@ class MeasuredEstimator:
 
     def _time_kernels(self, pending: list[Instances]) -> Priced:
         """Each trial swaps in all that fit: a repeated layer tries several variants at once."""
-        enclosing: dict[object, int] = defaultdict(int)  # the largest region with a work, by rung
+        enclosing: dict[object, int] = defaultdict(int)  # the largest region with a work, by kind
         for c in chain(*pending):
-            for key in ((c.rung, (c.backend, index)) for index in c.region.indices):
+            for key in ((c.rung, c.label, (c.backend, index)) for index in c.region.indices):
                 enclosing[key] = max(enclosing[key], len(c.region))
         while pending and self._trials.has_time():
             self._count_standings()

@@ -5,17 +5,13 @@ warm. So the fused nodes' times are traced back to the model's nodes, and a kern
 the model, in turns with the plain model. These functions run in a worker.
 """
 
-import json
 import math
-import re
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -25,12 +21,12 @@ from collage.bundle.host_step import NAME_END, write_optimized
 from collage.bundle.kernel_node import kernel_name
 from collage.bundle.layouts import is_own_reorder
 from collage.bundle.steps import Toolchain, write_steps
+from collage.cost.profiler import node_seconds, profiled_session, timing_options
 from collage.cost.timing import one_pass, weight_of
 from collage.graph.custom_ops import custom_ops_in
 from collage.graph.extract import whole_model
 from collage.graph.fused import with_layers_apart
 from collage.graph.graph import Graph, Node
-from collage.graph.host import host_session
 from collage.graph.region import Region
 from collage.graph.work import MULTIPLY_ACCUMULATE_OPS, Kind, kind_of, operations
 from collage.plan.candidate import Candidate
@@ -63,7 +59,7 @@ class _Profile:
 def profile_host(graph: Graph, samples: Sequence[Feeds], threads: int) -> list[float]:
     """Each node's share of the seconds that the host takes for the samples."""
     path = _optimized(graph)
-    plain = ort.open_session(path, _options(threads, None), custom_ops_in(graph.folder))
+    plain = ort.open_session(path, timing_options(threads), custom_ops_in(graph.folder))
     profiled = _Profiled(path, threads, None)
     totals = _take_turns([plain, profiled.session], samples)[0]
     times = np.median(profiled.finish(graph, [], samples).times, axis=0)
@@ -111,12 +107,6 @@ def _optimized(graph: Graph) -> Path:
     return path
 
 
-def _options(threads: int, library: Path | None) -> Any:
-    options = ort.session_options(threads, optimize=False, library=library)
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
 def _take_turns(sessions: Sequence[ort.HostSession], samples: Sequence[Feeds]) -> Times:
     """The seconds of each session in each round, after one round to warm up."""
     times: list[list[float]] = []
@@ -135,21 +125,11 @@ class _Profiled:
         self._nodes = [
             (node.name, list(node.input), list(node.output)) for node in model.graph.node
         ]
-        self._ops = [node.op_type for node in model.graph.node]
-        for position, node in enumerate(model.graph.node):
-            node.name = f"collage{position}"
-        options = _options(threads, library)
-        options.enable_profiling = True
-        options.profile_file_prefix = str(path.with_name(f"profile{id(self)}"))
-        self.session = host_session(model, path.parent, options)
+        self._ops, self._threads = [node.op_type for node in model.graph.node], threads
+        self.session = profiled_session(model, path.parent, timing_options(threads, library))
 
     def finish(self, graph: Graph, kernels: Sequence[Region], samples: Sequence[Feeds]) -> _Profile:
-        path = Path(self.session.end_profiling())
-        durations = defaultdict(list)
-        for event in json.loads(path.read_bytes().decode(errors="replace"), strict=False):
-            if found := re.fullmatch(r"collage(\d+)_kernel_time", event["name"]):
-                durations[int(found[1])].append((event["dur"] + 0.5) * 1e-6)  # It rounds down.
-        path.unlink()
+        durations = node_seconds(self.session, self._threads)
         count, counts = len(samples), list(map(weight_of, samples))
         rounds = max(map(len, durations.values()), default=2 * count) // count - 1
         times = np.zeros((rounds, len(graph.nodes)))
