@@ -37,6 +37,7 @@ def test_a_pool_pays_for_leaving_the_blocks(tmp_path):
 
 
 def test_what_profiling_adds_is_taken_off_each_node(monkeypatch):
-    monkeypatch.setattr(profiler, "_idle_node", lambda threads: (0.5, 4.0))
-    monkeypatch.setattr(profiler, "_as_profiled", lambda session: {0: [104.0, 6.0], 1: [3.0]})
+    monkeypatch.setattr(profiler, "_idle_node", lambda threads, inputs: (0.5, 3.0 + inputs))
+    calls = {0: [(104.0, 1), (10.0, 5)], 1: [(3.0, 1)]}
+    monkeypatch.setattr(profiler, "_as_profiled", lambda session: calls)
     assert profiler.node_seconds(None, 2) == {0: [100.0, 2.0], 1: [0.5]}

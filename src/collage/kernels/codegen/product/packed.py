@@ -46,7 +46,7 @@ def schedule_for(tile: Tile, lanes: int, *, is_paired: bool = False) -> Schedule
     """
     if is_paired and lanes == 16:
         return Schedule(6144 // (tile.vectors * lanes), _FETCHING_TILES // 2)
-    words, cache_level = (4096, 1) if lanes < 16 and not is_paired else (24_576, 2)
+    words, cache_level = (24_576, 2) if lanes == 16 else (8192, 2) if is_paired else (4096, 1)
     return Schedule(words // (tile.vectors * lanes), _FETCHING_TILES, cache_level)
 
 
