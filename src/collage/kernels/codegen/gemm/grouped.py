@@ -16,7 +16,7 @@ from operator import add, or_
 from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide, negated
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.scaling import RUN
-from collage.kernels.codegen.gemm.units import Tile, TileProduct, VectorUnit
+from collage.kernels.codegen.gemm.units import Tile, TileProduct, Totals, VectorUnit
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,
@@ -72,7 +72,7 @@ class GroupedUnit(VectorUnit):
         return self.bits * self.group // RUN
 
     def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(4, 3), Tile(6, 2)] if isa.registers >= 32 else [Tile(4, 2)]
+        return [Tile(4, 3), Tile(6, 2)] if isa.registers >= 32 else [Tile(5, 2)]
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
         width = work.tile.vectors * b.lanes
@@ -87,15 +87,20 @@ class GroupedUnit(VectorUnit):
         totals = {(row, v): b.variable(starts[v]) for row, v in work.cells}
         with b.loop(work.iterations) as i:
             work.prefetch(i)
-            lines, left = work.panel.at(i * self.lines * width), work.run(i).hoisted()
+            left = work.run(i).hoisted()
             (steps + i * width + _STEPS_AHEAD).prefetch()
             facts = [
                 left + row * work.strides[0] + self.group // 4 for row in range(work.tile.rows)
             ]
             offsets = [broadcast(b, tirx.reinterpret("int32", own[1])) for own in facts]
-            sums = self._group(
-                b, work, lines, left, [integers(b, 0)] * len(facts) if zeros else offsets
-            )
+            firsts = [integers(b, 0)] * len(facts) if zeros else offsets
+            sums = {(row, v): b.variable(firsts[row]) for row, v in work.cells}
+            if work.unpacked:
+                self._add_bytes(
+                    b, work, work.unpacked.at(i * (self.group // 4) * width), left, sums
+                )
+            else:
+                self._add_group(b, work, work.panel.at(i * self.lines * width), left, sums)
             for v in range(work.tile.vectors):
                 step = (steps + i * width + v * b.lanes).load()
                 if steps.dtype == "uint16":
@@ -104,25 +109,66 @@ class GroupedUnit(VectorUnit):
                     converted((zeros + i * width + v * b.lanes).load(), "float32")
                 )
                 for row, own in enumerate(facts):
-                    value = converted(sums[row][v], "float32")
+                    value = converted(sums[row, v].get(), "float32")
                     if zeros:
                         value = fma(b, zero, converted(offsets[row], "float32"), value)
                     factor = splat(b, tirx.reinterpret("float32", own[0]))
                     totals[row, v].set(fma(b, value * factor, step, totals[row, v].get()))
         work.finish(b, {cell: own.get() for cell, own in totals.items()})
 
-    def _group(
-        self, b: Builder, work: TileProduct, lines: Pointer, left: Pointer, starts: list[Expr]
-    ) -> list[list[Expr]]:
-        """Each row's and each vector's sums of codes."""
-        tile, width = work.tile, work.tile.vectors * b.lanes
-        sums = {(row, v): b.variable(starts[row]) for row, v in work.cells}
-        # So many words' pairs of products fit 16 bits.
-        together = min(_WORDS, 256 >> self.bits + 1) if self.widen else 1
+    def unpacked(self, b: Builder, panel: Pointer, width: int, lines: int) -> Pointer | None:
+        """For many rows. Without VNNI, doing that for each tile would take half of the time."""
+        if not self.widen:
+            return None
+        runs = lines // self.bits
+        codes = b.allocate("uint8x4", runs * _WORDS * width)
+        with b.loop(runs) as run, b.loop(width // b.lanes) as v:
+            source = panel + run * self.bits * width + v * b.lanes
+            for word in range(_WORDS):
+                target = codes + (run * _WORDS + word) * width + v * b.lanes
+                target.store(self._codes(b, source, width, word))
+        return codes
+
+    @property
+    def _together(self) -> int:
+        """So many words' pairs of products fit 16 bits."""
+        return min(_WORDS, 256 >> self.bits + 1) if self.widen else 1
+
+    def _add_bytes(
+        self, b: Builder, work: TileProduct, codes: Pointer, left: Pointer, sums: Totals
+    ) -> None:
+        """The registers hold either the sums, or a whole run's parts of them."""
+        assert self.widen
+        vectors, is_deep = range(work.tile.vectors), self._together == _WORDS
+        words = range(1 if is_deep else min(self._together, 2))
+        with b.loop(self.group // RUN) as run:
+            parts = {cell: b.variable(_no_shorts(b)) for cell in sums}
+            with b.loop(_WORDS // len(words)) as step:
+                first = b.let(run * _WORDS + step * len(words))
+                lines = [codes + (first + i) * len(vectors) * b.lanes for i in words]
+                weights = [[(line + v * b.lanes).load() for line in lines] for v in vectors]
+                for row in range(work.tile.rows):
+                    xs = [
+                        b.let(broadcast(b, left[row * work.strides[0] + first + i])) for i in words
+                    ]
+                    for v in vectors:
+                        part = parts[row, v].get() if is_deep else _no_shorts(b)
+                        for own, x in zip(weights[v], xs, strict=True):
+                            part = b.let(self.multiply_add(b, own, x, part))
+                        if is_deep:
+                            parts[row, v].set(part)
+                        else:
+                            sums[row, v].set(self.widen(b, part, sums[row, v].get()))
+            for cell, own in sums.items() if is_deep else ():
+                own.set(self.widen(b, parts[cell].get(), own.get()))
+
+    def _add_group(
+        self, b: Builder, work: TileProduct, lines: Pointer, left: Pointer, sums: Totals
+    ) -> None:
+        tile, width, together = work.tile, work.tile.vectors * b.lanes, self._together
         with b.loop(self.group // RUN) as run:
             for first in range(0, _WORDS, together):
-                empty = tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
-                parts = {cell: b.variable(empty) for cell in sums} if self.widen else sums
+                parts = {cell: b.variable(_no_shorts(b)) for cell in sums} if self.widen else sums
                 for word in range(first, first + together):
                     starts_ = (
                         lines + run * self.bits * width + v * b.lanes for v in range(tile.vectors)
@@ -135,7 +181,6 @@ class GroupedUnit(VectorUnit):
                 if self.widen:
                     for cell, own in sums.items():
                         own.set(self.widen(b, parts[cell].get(), own.get()))
-        return [[sums[row, v].get() for v in range(tile.vectors)] for row in range(tile.rows)]
 
     def _codes(self, b: Builder, lines: Pointer, width: int, word: int) -> Expr:
         """One word of a run, for a vector of columns."""
@@ -191,6 +236,10 @@ class GroupedUnit(VectorUnit):
         for number, fact in enumerate(facts):
             target[self.group // 4 + number] = tirx.reinterpret("int8x4", first_lane(b, fact))
         return sum(sizes[1:], sizes[0])
+
+
+def _no_shorts(b: Builder) -> Expr:
+    return tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
 
 
 def _conditioned(b: Builder, floats: list[Expr], depths: list[Expr]) -> list[Expr]:

@@ -147,7 +147,9 @@ class MacroKernel:
         def multiply_tiles(piece: _Piece, panel: Expr, is_first: Expr) -> None:
             starts = rows.run_starts and rows.run_starts.at(piece.first)
             left = rows.plane(piece.plane).at(0 if starts else piece.first * strides[1])
-            results = sums.plane(piece.plane).hoisted()
+            results, unpacked = sums.plane(piece.plane).hoisted(), None
+            if isinstance(self.unit, GroupedUnit) and not is_few:
+                unpacked = self.unit.unpacked(b, piece.weights, width, panels.depth)
             for group, groups, row, height in self._tiles(rows, tile.rows):
                 place = Place(piece.plane, panel, row, replace(tile, rows=height))
                 if sums.prefetch:
@@ -167,7 +169,7 @@ class MacroKernel:
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
                     *(target, sums.stride, is_first, prefetch, is_few),
-                    *(self._scales(rows, panels, place), starts, rows.part_stride),
+                    *(self._scales(rows, panels, place), starts, rows.part_stride, unpacked),
                 )
                 self.unit.multiply(b, work)
                 if sums.finish:

@@ -65,6 +65,7 @@ class TileProduct:
     scales: Scales | None = None
     run_starts: Pointer | None = None  # of each iteration, in place of its stride
     part_stride: Expr = 0
+    unpacked: Pointer | None = None  # the panel's codes as bytes, if they are stored in fewer bits
 
     def run(self, iteration: Expr) -> Pointer:
         """The first row's words in an iteration."""
