@@ -118,11 +118,10 @@ def _pairing_for(node: Node, size: Size, isa: Isa) -> MicroKernel | None:
 
 def _paired_variants(size: Size, isa: Isa, row: MicroKernel) -> list[Knobs]:
     variant = partial(_packed, size, isa, micro_kernel=row)
-    halved = [variant("strassen", 1)] * _is_worth_halving(size)
-    if isa.lanes < 16:
-        return [*halved, variant("packed", 2 / 3)]
     blocks = (2.1, 1.35) if size.depth * size.columns > _CACHED_WEIGHTS else (1.35, 0.7)
-    return [*(variant("packed", each) for each in blocks), *halved]
+    whole, halved = (blocks, 1) if isa.lanes == 16 else ((2 / 3,), 1.4)
+    strassen = [variant("strassen", halved)] * _is_worth_halving(size)
+    return [*(variant("packed", each) for each in whole), *strassen]
 
 
 def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
