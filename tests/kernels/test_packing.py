@@ -2,6 +2,8 @@
 
 import gc
 import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -37,27 +39,30 @@ def test_a_bundle_holds_each_weight_once_and_in_the_models_order(built):
     assert worst_error(ort.HostSession(bundle / "source.onnx").run(None, feeds), expected) < 1e-5
 
 
-def test_layers_and_sessions_share_what_is_packed_until_the_last_is_gone(built):
-    def packed_copies():
-        """In what the mappings that ask for huge pages have in memory."""
-        gc.collect()
-        found = re.findall(
-            r"(?s)\nRss: +(\d+).*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text()
-        )
-        return round(
-            sum(int(size) for size, flags in found if " hg" in flags) * 1024 / WEIGHTS.nbytes
-        )
+def packed_copies():
+    """In what the mappings that ask for huge pages have in memory."""
+    gc.collect()
+    found = re.findall(r"(?s)\nRss: +(\d+).*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text())
+    return round(sum(int(size) for size, flags in found if " hg" in flags) * 1024 / WEIGHTS.nbytes)
 
-    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
-        pytest.skip("the mappings cannot be told from others here")
-    bundle, feeds, expected = built
-    before = packed_copies()
+
+def share_and_release(bundle, feeds, expected):
+    assert packed_copies() == 0
     first, second = collage.load(bundle), collage.load(bundle)
-    assert packed_copies() == before + 2  # as they are, and transposed
+    assert packed_copies() == 2  # as they are, and transposed
     del first
     assert worst_error(second.run(None, feeds), expected) < 1e-5
     del second
-    assert packed_copies() == before
+    assert packed_copies() == 0
+
+
+def test_layers_and_sessions_share_what_is_packed_until_the_last_is_gone(built, monkeypatch):
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("the mappings cannot be told from others here")
+    # NumPy asks for huge pages too, and the heap stays marked so after its arrays are gone.
+    monkeypatch.setenv("NUMPY_MADVISE_HUGEPAGE", "0")
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        fresh.submit(share_and_release, *built).result()
 
 
 @pytest.mark.parametrize("isa", [None, *["sse4"] * fits_here("sse4")])
