@@ -32,7 +32,7 @@ class Spoiled:
     sizes: tuple[int, ...]  # of that input in the sample
 
     def emit(self, b):
-        from collage.kernels.codegen.builder import equal
+        from collage.kernels.codegen.indices import equal
         from collage.kernels.codegen.tir import tirx
 
         if self.fault == "does not compile":

@@ -11,10 +11,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
+from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
+from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Write
+from collage.kernels.codegen.gemm.pipeline import pipelined
+from collage.kernels.codegen.gemm.rounding import room_for_rounded, round_row, rounded_panels
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     any_of,
     divide_up,
     dot,
@@ -24,14 +31,7 @@ from collage.kernels.codegen.builder import (
     odd_lines,
     strides_of,
 )
-from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
-from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
-from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
-from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Write
-from collage.kernels.codegen.gemm.pipeline import pipelined
-from collage.kernels.codegen.gemm.rounding import room_for_rounded, round_row, rounded_panels
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.strided import Move, Strided, moved
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.transcendental import exp_of_negative

@@ -8,20 +8,13 @@ import math
 from dataclasses import dataclass
 
 from collage.kernels.codegen.attention import Factor
-from collage.kernels.codegen.builder import (
-    Builder,
-    broadcast_shape,
-    divide_up,
-    dot,
-    equal,
-    least,
-    odd_lines,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import broadcast_shape, divide_up, dot, equal, least, odd_lines
 from collage.kernels.codegen.strided import moved
 
 _DEPTH_AT_ONCE = 256  # of a panel, which stays in the first-level cache

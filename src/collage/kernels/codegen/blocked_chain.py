@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.chain import TASK_ELEMENTS
+from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     blocked_strides,
     broadcast_shape,
     choose,
@@ -23,8 +24,7 @@ from collage.kernels.codegen.builder import (
     most,
     strides_of,
 )
-from collage.kernels.codegen.chain import TASK_ELEMENTS
-from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.view import BoundView, View
 from collage.kernels.program import Program

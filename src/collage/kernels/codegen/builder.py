@@ -1,4 +1,4 @@
-"""Writes TVM's tensor IR as plain Python: loops, branches, pointers and explicit vectors.
+"""Writes TVM's tensor IR as plain Python: loops, branches and explicit vectors.
 
 A kernel is one C function, which `node.c` calls once to learn the outputs' shapes and the
 number of tasks, and then once for each task, on the host's threads.
@@ -8,207 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
-import numpy as np
-
 from collage.kernels.abi import MAX_RANK, Signature
+from collage.kernels.codegen.indices import (
+    Expr,
+    all_of,
+    choose,
+    divide,
+    divide_up,
+    equal,
+    index,
+    least,
+    most,
+    remainder,
+)
+from collage.kernels.codegen.pointer import Pointer, word_bytes, word_parts
 from collage.kernels.codegen.tir import object_file, tirx, tvm
 from collage.kernels.sizes import LINE, LINE_BYTES
 from collage.plan.machine import Isa
-
-Expr = Any  # a TVM expression, or a Python number that stands for one
-
-
-def index(value: Expr) -> Expr:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value
-
-
-def divide(a: Expr, b: Expr) -> Expr:
-    """For indices, which are never negative."""
-    return tirx.truncdiv(index(a), index(b))
-
-
-def divide_up(a: Expr, b: Expr) -> Expr:
-    return divide(a + b - 1, b)
-
-
-def remainder(a: Expr, b: Expr) -> Expr:
-    return tirx.truncmod(index(a), index(b))
-
-
-def least(a: Expr, b: Expr) -> Expr:
-    return tirx.min(index(a), index(b))
-
-
-def most(a: Expr, b: Expr) -> Expr:
-    return tirx.max(index(a), index(b))
-
-
-def equal(a: Expr, b: Expr) -> Expr:
-    return tirx.EQ(index(a), index(b))
-
-
-def is_within(position: Expr, size: Expr) -> Expr:
-    """0 <= position < size, in one comparison."""
-    return tirx.Cast("uint64", index(position)) < tirx.Cast("uint64", index(size))
-
-
-def all_of(*conditions: Expr) -> Expr:
-    return reduce(tirx.And, conditions) if conditions else equal(0, 0)
-
-
-def any_of(*conditions: Expr) -> Expr:
-    return reduce(tirx.Or, conditions)
-
-
-def negated(condition: Expr) -> Expr:
-    return tirx.Not(condition)
-
-
-def choose(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    return tirx.Select(condition, index(yes), index(no))
-
-
-def dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    return sum((i * stride for i, stride in zip(indices, strides, strict=True)), index(0))
-
-
-def strides_of(b: Builder, sizes: Sequence[Expr], *, broadcast: bool = False) -> list[Expr]:
-    strides: list[Expr] = []
-    step: Expr = 1
-    for size in reversed(sizes):
-        strides.append(b.let(choose(equal(size, 1), 0, step)) if broadcast else step)
-        step = b.let(step * size)
-    return strides[::-1]
-
-
-def blocked_strides(b: Builder, strides: Sequence[Expr]) -> list[Expr]:
-    """From plain strides to those of the host's blocked layout, at a block's first channel."""
-    return [*strides[:2], *(b.let(stride * b.lanes) for stride in strides[2:])]
-
-
-def broadcast_shape(b: Builder, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
-    return [_broadcast_size(b, sizes) for sizes in zip(*shapes, strict=True)]
-
-
-def _broadcast_size(b: Builder, sizes: Sequence[Expr]) -> Expr:
-    result: Expr = 1
-    for size in sizes:
-        result = b.let(choose(equal(size, 1), result, size))
-    b.require(*(any_of(equal(size, 1), equal(size, result)) for size in sizes))
-    return result
-
-
-def odd_lines(b: Builder, words: Expr) -> Expr:
-    """A stride for rows of so many 32-bit words, at which they do not fight for cache sets."""
-    return b.let((divide_up(words, 2 * LINE) * 2 + 1) * LINE)
-
-
-def word_parts(word: str) -> tuple[str, int]:
-    """The element type and the count of a type such as `float32` or `int16x2`."""
-    dtype, _, count = word.partition("x")
-    return dtype, int(count or 1)
-
-
-def word_bytes(word: str) -> int:
-    dtype, count = word_parts(word)
-    return np.dtype(dtype).itemsize * count
-
-
-@dataclass(frozen=True, eq=False)
-class Pointer:
-    """An address that counts in words. Nothing is assumed of its alignment.
-
-    A word is one element, or `per_word` narrow ones that an instruction takes together.
-    """
-
-    builder: Builder
-    buffer: Any
-    dtype: str
-    offset: Expr = 0
-    per_word: int = 1
-
-    def __add__(self, words: Expr) -> Pointer:
-        return replace(self, offset=self.offset + words)
-
-    def hoisted(self) -> Pointer:
-        """The same address, worked out once."""
-        return self.at(0)
-
-    def at(self, words: Expr) -> Pointer:
-        return replace(self, offset=self.builder.let(self.offset + words))
-
-    def in_words(self, per_word: int) -> Pointer:
-        """The same address, counting in words of so many elements from there."""
-        return self.builder._pointer_at(self.builder.let(self.integer()), self.dtype, per_word)
-
-    def integer(self) -> Expr:
-        return tirx.reinterpret("int64", self.address())
-
-    def is_aligned(self) -> Expr:
-        """To a vector of floats."""
-        return self.builder.let(equal(remainder(self.integer(), 4 * self.builder.lanes), 0))
-
-    def __getitem__(self, position: Expr) -> Expr:
-        return self.builder.let(tirx.BufferLoad(self.buffer, [(self + position)._elements(1)]))
-
-    def __setitem__(self, position: Expr, value: Expr) -> None:
-        elements = (self + position)._elements(1)
-        self.builder.emit(tirx.BufferStore(self.buffer, index(value), [elements]))
-
-    def load(self, mask: Expr = None) -> Expr:
-        """A word for each lane. Lanes outside the mask are zero, and their memory is untouched."""
-        lanes = self.builder.lanes
-        if mask is None:
-            return self.builder.let(tirx.BufferLoad(self.buffer, [self._elements(lanes)]))
-        zeros = tirx.Broadcast(tirx.const(0, self.dtype), lanes * self.per_word)
-        return self.builder.intrinsic("masked.load", zeros.ty, self.address(), mask, zeros)
-
-    def store(self, vector: Expr, mask: Expr = None) -> None:
-        if mask is None:
-            elements = self._elements(self.builder.lanes)
-            self.builder.emit(tirx.BufferStore(self.buffer, vector, [elements]))
-        else:
-            self.builder.intrinsic("masked.store", None, vector, self.address(), mask)
-
-    def store_words(self, elements: Expr) -> None:
-        """Any whole number of them."""
-        words = word_parts(str(elements.ty.dtype))[1] // self.per_word
-        self.builder.emit(tirx.BufferStore(self.buffer, elements, [self._elements(words)]))
-
-    def stream(self, floats: Expr) -> None:
-        """An aligned store that passes the caches by. `Builder.end_streams` must follow."""
-        b = self.builder
-        vector = f"<{b.lanes} x float>"
-        b._helpers["stream"] = f"""define i32 @stream(i64 %address, {vector} %x) {{
-            %place = inttoptr i64 %address to ptr
-            store {vector} %x, ptr %place, align {4 * b.lanes}, !nontemporal !0
-            ret i32 0
-        }}
-        !0 = !{{i32 1}}"""
-        b.emit(tirx.Evaluate(tirx.call_extern("int32", "stream", self.integer(), floats)))
-
-    def prefetch(self, *, to_write: bool = False, cache_level: int = 1) -> None:
-        access, locality, data = (
-            tirx.const(n, "int32") for n in (int(to_write), 4 - cache_level, 1)
-        )
-        self.builder.intrinsic("prefetch", None, self.address(), access, locality, data)
-
-    def address(self) -> Expr:
-        return tirx.address_of(tirx.BufferLoad(self.buffer, [index(self.offset * self.per_word)]))
-
-    @property
-    def line(self) -> int:
-        """The words in a cache line."""
-        return LINE_BYTES // (word_bytes(self.dtype) * self.per_word)
-
-    def _elements(self, words: int) -> Expr:
-        first, count = index(self.offset * self.per_word), words * self.per_word
-        return first if count == 1 else tirx.Ramp(first, index(1), count)
 
 
 class Variable:
@@ -238,7 +58,7 @@ class Builder:
         self._dtypes = dict(signature.inputs + signature.outputs)
         self._blocks: list[list[Any]] = [[]]
         self._interleaving = False
-        self._helpers: dict[str, str] = {}
+        self.helpers: dict[str, str] = {}
         self._parameters: list[Any] = []
         self._tensors = self._parameter("int64")  # addresses: the inputs', then the outputs'
         self._shapes = self._parameter("int64")  # of each input: its rank, then MAX_RANK sizes
@@ -279,11 +99,11 @@ class Builder:
         """
         start = self._scratch + self._scratch_bytes
         self._scratch_bytes += divide_up(count * word_bytes(word), LINE_BYTES) * LINE_BYTES
-        return self._pointer_at(start, *word_parts(word))
+        return self.pointer_at(start, *word_parts(word))
 
     def either(self, condition: Expr, yes: Pointer, no: Pointer) -> Pointer:
         address = self.let(choose(condition, yes.integer(), no.integer()))
-        return self._pointer_at(address, yes.dtype, yes.per_word)
+        return self.pointer_at(address, yes.dtype, yes.per_word)
 
     def share(self, floats: Expr) -> Pointer:
         """Memory that all tasks see. Call it once, before `launch`.
@@ -291,7 +111,7 @@ class Builder:
         Unless it is empty, one more task runs when all the others have ended.
         """
         self._shared_bytes = self.let(divide_up(floats, LINE) * LINE_BYTES)
-        return self._pointer_at(self._tensors[len(self._dtypes)], "float32", 1)
+        return self.pointer_at(self._tensors[len(self._dtypes)], "float32", 1)
 
     def end_streams(self) -> None:
         if self.isa.architecture == "x86_64":  # Elsewhere they are ordered as other stores are.
@@ -326,7 +146,7 @@ class Builder:
     def _assembly(self, name: str, call: str, effects: str, *vectors: Expr) -> Expr:
         vector = f"<{self.lanes} x float>"
         operands = ", ".join(f"{vector} %x{i}" for i in range(len(vectors)))
-        self._helpers[name] = f"""define {vector} @{name}({operands}) {{
+        self.helpers[name] = f"""define {vector} @{name}({operands}) {{
             %result = call {vector} {call}({operands}) #0
             ret {vector} %result
         }}
@@ -454,7 +274,7 @@ class Builder:
     def tensor(self, name: str, per_word: int = 1) -> Pointer:
         """An input or an output, with the element type that the call gives it."""
         dtype = self._dtypes[name].replace("bool", "uint8")
-        return self._pointer_at(self._tensors[self._position(name)], dtype, per_word)
+        return self.pointer_at(self._tensors[self._position(name)], dtype, per_word)
 
     def shape(self, name: str, rank: int) -> list[Expr]:
         """An input's sizes in this call. Another rank is declined."""
@@ -500,7 +320,7 @@ class Builder:
         body = self._blocks[0]
         body.insert(self._launch_ends, body.pop())
         parameters = [*self._parameters, self._scratch, self.task]
-        return object_file(symbol, parameters, tirx.SeqStmt(body), self.isa, self._helpers.values())
+        return object_file(symbol, parameters, tirx.SeqStmt(body), self.isa, self.helpers.values())
 
     def _position(self, name: str) -> int:
         return list(self._dtypes).index(name)
@@ -516,7 +336,7 @@ class Builder:
         self._parameters.append(tirx.Var("parameter", _pointer_type(dtype)))
         return self._pointer(self._parameters[-1], dtype)
 
-    def _pointer_at(self, address: Expr, dtype: str, per_word: int) -> Pointer:
+    def pointer_at(self, address: Expr, dtype: str, per_word: int) -> Pointer:
         pointer = self._pointer(tirx.reinterpret(_pointer_type(dtype), address), dtype)
         return replace(pointer, per_word=per_word)
 

@@ -11,8 +11,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.destination import Destination
+from collage.kernels.codegen.epilogue import Access
+from collage.kernels.codegen.indices import (
     Expr,
     all_of,
     broadcast_shape,
@@ -26,8 +28,6 @@ from collage.kernels.codegen.builder import (
     odd_lines,
     strides_of,
 )
-from collage.kernels.codegen.destination import Destination
-from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.program import evaluate, reduce_row
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.view import Band, BoundView, View

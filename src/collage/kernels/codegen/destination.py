@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     choose,
     divide,
@@ -21,6 +20,7 @@ from collage.kernels.codegen.builder import (
     remainder,
     strides_of,
 )
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.strided import require_stated
 from collage.kernels.codegen.vector import select, shuffle, transpose
 

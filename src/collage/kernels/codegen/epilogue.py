@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     any_of,
     blocked_strides,
     dot,
@@ -16,6 +15,7 @@ from collage.kernels.codegen.builder import (
     least,
     strides_of,
 )
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.vector import converted, splat
 from collage.kernels.program import Program

@@ -5,7 +5,8 @@ A task adds up one block of channels, a piece at a time, which bounds the roundi
 
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import Builder, equal
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import equal
 from collage.kernels.codegen.vector import converted, splat, summed
 from collage.kernels.sizes import ceil_div
 

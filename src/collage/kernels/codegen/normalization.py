@@ -7,8 +7,10 @@ piece at a time while that is in the cache, and once more to normalise them.
 from dataclasses import dataclass
 from math import lcm
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, equal
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.indices import Expr, equal
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.strided import require_stated
 from collage.kernels.codegen.vector import converted, fma, splat, summed, unary
 

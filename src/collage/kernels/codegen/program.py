@@ -8,7 +8,8 @@ from functools import partial
 from operator import add
 
 from collage.kernels.codegen import transcendental
-from collage.kernels.codegen.builder import Builder, Expr
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     fma,

@@ -8,21 +8,13 @@ keeps its state and gives zeros.
 
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    choose,
-    divide,
-    divide_up,
-    equal,
-    least,
-    most,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, equal, least, most
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.packed import schedule_for
 from collage.kernels.codegen.transcendental import sigmoid, tanh
 from collage.kernels.codegen.vector import converted, fma, splat

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from collage.kernels.abi import Code, Signature
-from collage.kernels.codegen.builder import Builder, Expr, divide_up, equal, index, least
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, divide_up, equal, index, least
 from collage.kernels.codegen.vector import splat, transpose
 from collage.kernels.version import version_of
 

@@ -7,17 +7,9 @@ Coordinates are worked out in float32, step by step as the host does, so that th
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    all_of,
-    any_of,
-    choose,
-    divide_up,
-    equal,
-    least,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.indices import Expr, all_of, any_of, choose, divide_up, equal, least
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import converted, fma, splat
 from collage.kernels.codegen.view import LONGEST_RESIZED

@@ -8,16 +8,8 @@ from dataclasses import dataclass
 from math import prod
 from operator import add, mul, sub
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    choose,
-    divide,
-    equal,
-    least,
-    most,
-    remainder,
-)
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, choose, divide, equal, least, most, remainder
 from collage.kernels.codegen.vector import converted
 from collage.kernels.program import Program, Slot
 

@@ -4,17 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    all_of,
-    any_of,
-    choose,
-    equal,
-    index,
-    strides_of,
-)
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, all_of, any_of, choose, equal, index, strides_of
+from collage.kernels.codegen.pointer import Pointer
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from functools import cache
 
 import numpy as np
 
-from collage.kernels.codegen.builder import Builder, Expr
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     ROUNDER,

@@ -7,7 +7,9 @@ from operator import add
 
 import numpy as np
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, word_parts
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, index
+from collage.kernels.codegen.pointer import Pointer, word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.program import WAYS
 

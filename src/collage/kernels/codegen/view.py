@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     any_of,
     blocked_strides,
@@ -24,6 +23,7 @@ from collage.kernels.codegen.builder import (
     remainder,
     strides_of,
 )
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import select, transpose
 from collage.kernels.sizes import LINE
 

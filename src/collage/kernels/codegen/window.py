@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import Builder, Expr, divide, divide_up, equal, most, remainder
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, divide, divide_up, equal, most, remainder
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from itertools import starmap
 from typing import Literal
 
 from collage.kernels.codegen.attention import Factor
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     any_of,
     choose,
@@ -22,7 +22,7 @@ from collage.kernels.codegen.builder import (
     most,
     negated,
 )
-from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.strided import moved, require_stated
 from collage.kernels.codegen.transcendental import exp_of_negative
 from collage.kernels.codegen.vector import (

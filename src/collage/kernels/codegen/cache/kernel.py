@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import Builder, choose, equal, negated
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.cache.heads import BoundHeads, CachedHeads
 from collage.kernels.codegen.cache.prompt import Prompt
 from collage.kernels.codegen.cache.step import MOST_QUERIES, Step
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import choose, equal, negated
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,14 @@ through both products, as far as any of them sees the keys.
 
 from dataclasses import replace
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.cache.heads import SIDES, BoundHeads
+from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
+from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     choose,
     divide_up,
@@ -18,11 +22,7 @@ from collage.kernels.codegen.builder import (
     negated,
     odd_lines,
 )
-from collage.kernels.codegen.cache.heads import SIDES, BoundHeads
-from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
-from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
-from collage.kernels.codegen.gemm.table import FLOAT32
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import converted, first_lane, larger, splat, unary
 from collage.kernels.sizes import ceil_div, round_up
 

@@ -8,10 +8,10 @@ own, so a last task weighs the ranges' results against each other.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.cache.heads import LOWEST, SIDES, BoundHeads
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     choose,
     divide,
@@ -22,7 +22,7 @@ from collage.kernels.codegen.builder import (
     most,
     remainder,
 )
-from collage.kernels.codegen.cache.heads import LOWEST, SIDES, BoundHeads
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.transcendental import exp_of_negative
 from collage.kernels.codegen.vector import across_each, fma, larger, splat

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from collage.kernels.codegen.builder import Expr, divide_up
 from collage.kernels.codegen.conv.winograd import Winograd
+from collage.kernels.codegen.indices import Expr, divide_up
 from collage.kernels.codegen.window import Window
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import Builder, Expr, all_of, choose, equal, is_within
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.indices import Expr, all_of, choose, equal, is_within
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.window import Window, output_sizes
 from collage.kernels.sizes import ceil_div, padded_stride

@@ -9,10 +9,14 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.conv.layout import Layout
+from collage.kernels.codegen.conv.runs import Run, runs
+from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.rounding import Read
+from collage.kernels.codegen.gemm.tasks import Share, Tasks
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     choose,
     divide,
@@ -23,13 +27,8 @@ from collage.kernels.codegen.builder import (
     least,
     most,
     strides_of,
-    word_parts,
 )
-from collage.kernels.codegen.conv.layout import Layout
-from collage.kernels.codegen.conv.runs import Run, runs
-from collage.kernels.codegen.gemm.core import Gemm
-from collage.kernels.codegen.gemm.rounding import Read
-from collage.kernels.codegen.gemm.tasks import Share, Tasks
+from collage.kernels.codegen.pointer import Pointer, word_parts
 from collage.kernels.codegen.program import evaluate
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import select, splat, transpose

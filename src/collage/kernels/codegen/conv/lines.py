@@ -14,14 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import inf, prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    choose,
-    divide,
-    divide_up,
-    least,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.conv.inputs import BoundInput, Input
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.runs import Run
@@ -30,6 +23,7 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.rounding import Read, gauge_row, reader, round_row, row_gauge
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, least
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 

@@ -6,7 +6,8 @@ them cancels, but their rounding stays: up to about 1e-6 of the largest product.
 
 from collections.abc import Iterator
 
-from collage.kernels.codegen.builder import Builder, Expr, all_of, divide, least, most, negated
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, all_of, divide, least, most, negated
 from collage.kernels.codegen.vector import splat, unary
 
 # An output is spoiled where the products exceed it by this factor, and exceed 1 by it as well.

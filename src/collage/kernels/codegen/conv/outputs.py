@@ -8,10 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.conv.inputs import BoundInput
+from collage.kernels.codegen.conv.outliers import MOST_CANCELLED, filter_groups, is_spoiled
+from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.core import Gemm
+from collage.kernels.codegen.gemm.operands import Rows, Sums
+from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     blocked_strides,
     divide_up,
@@ -22,13 +28,7 @@ from collage.kernels.codegen.builder import (
     negated,
     strides_of,
 )
-from collage.kernels.codegen.conv.inputs import BoundInput
-from collage.kernels.codegen.conv.outliers import MOST_CANCELLED, filter_groups, is_spoiled
-from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_output
-from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.gemm.core import Gemm
-from collage.kernels.codegen.gemm.operands import Rows, Sums
-from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import (
     converted,
     first_lane,

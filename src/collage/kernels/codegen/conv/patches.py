@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import Builder, Expr, choose, divide_up, dot, equal, is_within
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.indices import Expr, choose, divide_up, dot, equal, is_within
 from collage.kernels.codegen.product.direct import Pixels
 from collage.kernels.codegen.window import Window, output_sizes
 from collage.kernels.sizes import padded_stride

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide, dot, remainder
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.indices import Expr, divide, dot, remainder
+from collage.kernels.codegen.pointer import Pointer
 
 
 @dataclass(frozen=True)

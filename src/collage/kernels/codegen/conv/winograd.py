@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.kernels.codegen.builder import Builder, Expr
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr
 from collage.kernels.codegen.vector import fma, weighted
 
 Matrix = NDArray[np.float64]

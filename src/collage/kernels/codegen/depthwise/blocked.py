@@ -12,11 +12,10 @@ from math import prod
 
 import numpy as np
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder, Variable
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
-    Variable,
     blocked_strides,
     divide_up,
     dot,
@@ -27,7 +26,7 @@ from collage.kernels.codegen.builder import (
     most,
     strides_of,
 )
-from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import converted, fma, larger, splat
 from collage.kernels.codegen.window import Window, output_sizes
 from collage.kernels.sizes import LINE, ceil_div

@@ -7,10 +7,10 @@ with a stride's phases separate. All the taps along the last axis then read whol
 from dataclasses import dataclass
 from math import prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     all_of,
     divide,
     divide_up,
@@ -20,7 +20,7 @@ from collage.kernels.codegen.builder import (
     most,
     strides_of,
 )
-from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import fma, splat
 from collage.kernels.codegen.window import Window, output_sizes
 from collage.kernels.sizes import round_up

@@ -12,22 +12,14 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    Variable,
-    divide_up,
-    equal,
-    least,
-    negated,
-    remainder,
-)
+from collage.kernels.codegen.builder import Builder, Variable
 from collage.kernels.codegen.gemm.operands import Panels, Rows
 from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import Read, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr, divide_up, equal, least, negated, remainder
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     across_each,

@@ -17,7 +17,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
-from collage.kernels.codegen.builder import Builder, Expr, index, least, most, word_parts
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
@@ -27,6 +27,8 @@ from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.gemm.widening import FEWEST_ROWS, widened
+from collage.kernels.codegen.indices import Expr, index, least, most
+from collage.kernels.codegen.pointer import word_parts
 from collage.kernels.sizes import ceil_div
 
 # Its sums are dear to move and to scale, so its pieces are deep and stay in the second-level cache.

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from math import inf
 
-from collage.kernels.codegen.builder import Builder, Expr, negated
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.scaling import LEAST_STEP, Limits
+from collage.kernels.codegen.indices import Expr, negated
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     across,

@@ -13,10 +13,12 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add, or_
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide, negated
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.scaling import RUN
 from collage.kernels.codegen.gemm.units import Tile, TileProduct, Totals, VectorUnit
+from collage.kernels.codegen.indices import Expr, divide, negated
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,

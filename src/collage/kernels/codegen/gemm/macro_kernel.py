@@ -15,17 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    choose,
-    divide,
-    divide_up,
-    equal,
-    index,
-    least,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.balanced_rows import balanced_rows
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
@@ -35,6 +25,8 @@ from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import rounded_rows, row_reader
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import Scales, Tile, TileProduct
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, equal, index, least
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, index, negated
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.units import Tile, TileProduct
+from collage.kernels.codegen.indices import Expr, index, negated
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import converted, weighted
 from collage.plan.machine import Isa

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide_up, word_parts
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
@@ -15,6 +15,8 @@ from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.scaling import Scaling
 from collage.kernels.codegen.gemm.units import VectorUnit
 from collage.kernels.codegen.gemm.words import Split, in_a_row, side_by_side
+from collage.kernels.codegen.indices import Expr, divide_up
+from collage.kernels.codegen.pointer import Pointer, word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import ROUNDER, bits_of, converted, fma, splat
 from collage.kernels.sizes import ceil_div

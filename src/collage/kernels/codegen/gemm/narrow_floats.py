@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.units import VectorUnit
+from collage.kernels.codegen.indices import Expr
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import bits_of, from_bits, integers
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr
+from collage.kernels.codegen.pointer import Pointer
 
 # Finishes and stores a row's vectors of one panel.
 Write = Callable[[Expr, Sequence[Expr]], None]

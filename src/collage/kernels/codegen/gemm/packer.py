@@ -18,17 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage.kernels.abi import Code, Signature
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    all_of,
-    divide,
-    least,
-    word_bytes,
-    word_parts,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
+from collage.kernels.codegen.indices import Expr, all_of, divide, least
+from collage.kernels.codegen.pointer import Pointer, word_bytes, word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     broadcast,

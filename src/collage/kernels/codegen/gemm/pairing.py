@@ -9,8 +9,9 @@ many depths are paired that additions and multiplications take about as long.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import Builder, Pointer
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.units import Tile, TileProduct, Totals, VectorUnit
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import broadcast
 from collage.plan.machine import Isa
 

@@ -11,22 +11,13 @@ finishes the last tile.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    Variable,
-    choose,
-    divide,
-    divide_up,
-    least,
-    most,
-    remainder,
-)
+from collage.kernels.codegen.builder import Builder, Variable
 from collage.kernels.codegen.gemm.matrix_unit import SIDE, MatrixUnit
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Write
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import Tile, TileProduct
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, least, most, remainder
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import fma, splat
 from collage.kernels.sizes import LINE
 

@@ -8,21 +8,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    choose,
-    divide,
-    divide_up,
-    index,
-    least,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.gauge import Gauge
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, MOST_DEPTH, RUN, rotation
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, index, least
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import fma, hadamard, splat, unary
 from collage.kernels.sizes import LINE, round_up
 

@@ -7,12 +7,13 @@ from itertools import compress
 from operator import add
 from typing import Protocol
 
-from collage.kernels.codegen.builder import Builder, Expr, blocked_strides, dot
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.operands import Write
 from collage.kernels.codegen.gemm.tasks import Share
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr, blocked_strides, dot
 
 
 class RowSource(Protocol):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.kernels.codegen.builder import Builder, Expr, negated, word_parts
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.grouped import GroupedUnit
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit, Pass
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
@@ -18,6 +18,8 @@ from collage.kernels.codegen.gemm.narrow_floats import NarrowUnit
 from collage.kernels.codegen.gemm.pairing import PairedUnit, StaggeredUnit
 from collage.kernels.codegen.gemm.scaling import Limits, Scaling
 from collage.kernels.codegen.gemm.units import DeepUnit, VectorUnit
+from collage.kernels.codegen.indices import Expr, negated
+from collage.kernels.codegen.pointer import word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import (
     bits_of,

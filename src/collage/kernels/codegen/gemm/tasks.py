@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from math import gcd
 
-from collage.kernels.codegen.builder import Builder, Expr, choose, divide, divide_up, least, most
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, least, most
 from collage.kernels.sizes import round_up
 
 _ROWS_TO_SHARE = 24  # for each thread, to be worth reading the weights once more

@@ -6,17 +6,10 @@ from itertools import cycle, product
 from math import gcd
 from typing import ClassVar
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    Variable,
-    choose,
-    equal,
-    negated,
-    remainder,
-)
+from collage.kernels.codegen.builder import Builder, Variable
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS, RUN
+from collage.kernels.codegen.indices import Expr, choose, equal, negated, remainder
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import broadcast, converted, fma, splat
 from collage.kernels.sizes import ceil_div

@@ -6,11 +6,13 @@ paired, they are also balanced on the way, by the tensors `depth_factors` and `c
 
 from dataclasses import dataclass, replace
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, divide
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels
 from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
 from collage.kernels.codegen.gemm.units import VectorUnit
+from collage.kernels.codegen.indices import Expr, divide
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.vector import splat
 
 FEWEST_ROWS = 32  # for which that pays

@@ -6,7 +6,9 @@ from operator import or_
 
 import numpy as np
 
-from collage.kernels.codegen.builder import Builder, Expr, word_parts
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr
+from collage.kernels.codegen.pointer import word_parts
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import converted, integers, joined, shuffle
 

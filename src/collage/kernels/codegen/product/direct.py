@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import Protocol
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, any_of, choose, equal
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Place, Rows, Sums
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.indices import Expr, any_of, choose, equal
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.sizes import LINE, padded_stride
 

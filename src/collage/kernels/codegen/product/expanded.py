@@ -10,18 +10,7 @@ The first layer's weights are the tensor `expansion`, in panels of one width.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    Variable,
-    divide_up,
-    equal,
-    least,
-    most,
-    odd_lines,
-    remainder,
-)
+from collage.kernels.codegen.builder import Builder, Variable
 from collage.kernels.codegen.depthwise.blocked import BoundDepthwise, Depthwise
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
@@ -29,6 +18,16 @@ from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Place, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import (
+    Expr,
+    divide_up,
+    equal,
+    least,
+    most,
+    odd_lines,
+    remainder,
+)
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.direct import Pixels
 from collage.kernels.sizes import padded_stride
 

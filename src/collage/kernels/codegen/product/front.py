@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import Builder, Expr, equal
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.indices import Expr, equal
 from collage.kernels.codegen.program import evaluate, reduce_row
 from collage.kernels.program import Program, Slot
 

@@ -10,20 +10,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import Protocol
 
-from collage.kernels.codegen.builder import (
-    Builder,
-    Expr,
-    any_of,
-    choose,
-    divide_up,
-    equal,
-    index,
-    least,
-)
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows, Sums
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.indices import Expr, any_of, choose, divide_up, equal, index, least
 from collage.kernels.codegen.vector import broadcast, converted, to_codes
 from collage.kernels.sizes import padded_stride
 

@@ -10,10 +10,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.destination import Destination
+from collage.kernels.codegen.epilogue import Epilogue
+from collage.kernels.codegen.gemm.core import BoundRowSink, BoundSink, Gemm
+from collage.kernels.codegen.gemm.operands import Place, Rows, Schedule, Sums
+from collage.kernels.codegen.gemm.row_output import RowOutput
+from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
+from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import (
     Expr,
-    Pointer,
     blocked_strides,
     choose,
     divide_up,
@@ -23,13 +29,7 @@ from collage.kernels.codegen.builder import (
     least,
     most,
 )
-from collage.kernels.codegen.destination import Destination
-from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.gemm.core import BoundRowSink, BoundSink, Gemm
-from collage.kernels.codegen.gemm.operands import Place, Rows, Schedule, Sums
-from collage.kernels.codegen.gemm.row_output import RowOutput
-from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
-from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.front import Front
 from collage.kernels.codegen.product.prologue import Prologue
 from collage.kernels.codegen.vector import splat

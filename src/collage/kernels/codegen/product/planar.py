@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
-from collage.kernels.codegen.builder import Builder, Expr, choose, divide_up, equal, least
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.balanced_rows import balanced_panels
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
@@ -19,6 +19,7 @@ from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.rounding import rounded_panels
 from collage.kernels.codegen.gemm.tasks import Tasks
 from collage.kernels.codegen.gemm.units import Tile
+from collage.kernels.codegen.indices import Expr, choose, divide_up, equal, least
 from collage.kernels.sizes import LINE, ceil_div, padded_stride
 
 

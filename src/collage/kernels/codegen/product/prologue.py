@@ -7,8 +7,9 @@ squeeze-and-excitation layers do, or read the pieces of a Concat that is never s
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from collage.kernels.codegen.builder import (
-    Builder,
+from collage.kernels.codegen.builder import Builder
+from collage.kernels.codegen.depthwise.blocked import Depthwise
+from collage.kernels.codegen.indices import (
     Expr,
     any_of,
     blocked_strides,
@@ -18,7 +19,6 @@ from collage.kernels.codegen.builder import (
     equal,
     strides_of,
 )
-from collage.kernels.codegen.depthwise.blocked import Depthwise
 from collage.kernels.codegen.view import BoundView, View
 
 Store = Callable[[Expr, Expr], None]

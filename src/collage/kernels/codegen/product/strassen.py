@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from collage.kernels.codegen.builder import Builder, Expr, Pointer, any_of, choose, divide_up
+from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Place, Rows, Sums
 from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.indices import Expr, any_of, choose, divide_up
+from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.packed import BoundOutput, BoundPackedRows, Output, PackedRows
 from collage.kernels.codegen.product.schemes import (
     FOUR_PRODUCTS,
