@@ -157,12 +157,22 @@ def test_the_parts_compute_what_the_whole_does(name, tmp_path):
             skip("SkipLayerNormalization", 2, ["y", "mean"]),
             marks=pytest.mark.skipif(ort.RELEASE < (1, 30), reason="The host computes no mean."),
         ),
-        lambda net, x, mask: net.Atan(spectra(net, x, noise(20))),
     ],
 )
 def test_a_rare_form_stays_whole(layer, tmp_path):
     model = model_with(layer)
     assert fused_ops(fused_again(parts := expanded(model, tmp_path))) == fused_ops(parts) != []
+
+
+@pytest.mark.parametrize("size", [20, 32])
+def test_parts_of_a_spectrum_that_should_be_zero_keep_the_hosts_signs(size, tmp_path):
+    """A phase of pi or of -pi follows from them."""
+    model = model_with(lambda net, x, mask: spectra(net, x, np.hanning(size).astype("f")))
+    parts, feeds = expanded(model, tmp_path), sample(3, 40)
+    assert not fused_ops(parts)
+    results = literal_session(parts, tmp_path).run(None, feeds), on_host(model, feeds)
+    actual, expected = (np.sign(spectrum[:, :, [0, -1], 1]) for (spectrum,) in results)
+    assert np.mean(actual == expected) > 0.95
 
 
 @pytest.mark.parametrize(("opset", "sizes"), [(11, []), (13, [[1, 3]])])

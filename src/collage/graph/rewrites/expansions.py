@@ -225,21 +225,27 @@ def _channel_split(e: _Expansion) -> None:
 
 
 def _short_time_fourier(e: _Expansion) -> None:
-    """A convolution with each frequency's windowed cosine and sine.
-
-    Not in a model that takes phases: some are rounding noise, and must be the host's own.
-    """
-    _need("Atan" not in e.makers.values())
+    """A convolution with each frequency's windowed cosine and sine."""
     signal, step, window, length = e.inputs(4)
     _need((window or length) and tuple(e.dims(signal)[2:]) in ((), (1,)))
     taper = e.array(window) if window else np.ones(e.array(length).item())
     _need(0 < (size := len(taper)) <= _LONGEST_FRAME)
-    transform = np.fft.rfft if e.attributes.get("onesided", 1) else np.fft.fft
-    waves = transform(np.diag(taper.astype(np.float64)), axis=0)
-    filters = np.stack([waves.real, waves.imag], axis=1).reshape(-1, 1, size).astype(np.float32)
+    filters = _impulse_responses(taper, e.attributes.get("onesided", 1)).reshape(size, 1, -1).T
     spectra = e("Conv", e("Reshape", signal, [0, 1, -1]), filters, strides=[e.array(step).item()])
     frames = e("Transpose", spectra, perm=(0, 2, 1))
-    e("Reshape", frames, [0, 0, len(waves), 2], output=e.node.output[0])
+    e("Reshape", frames, [0, 0, len(filters) // 2, 2], output=e.node.output[0])
+
+
+def _impulse_responses(taper: NDArray[Any], onesided: int) -> NDArray[Any]:
+    """The host's own. Where a part should be zero, its sign and so a phase follow their errors."""
+    arrays = np.eye(len(taper), dtype=np.float32)[..., None], np.array(1), taper.astype(np.float32)
+    names = "impulses", "step", "window"
+    node = helper.make_node("STFT", names, ["spectra"], onesided=onesided)
+    constants = list(map(numpy_helper.from_array, arrays, names))
+    graph = helper.make_graph([node], "stft", [], [onnx.ValueInfoProto(name="spectra")], constants)
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+    session = ort.HostSession(model.SerializeToString(), ort.session_options(1, optimize=False))
+    return np.asarray(session.run(None, {})[0])
 
 
 _EXPANSIONS: Mapping[str, Callable[[_Expansion], None]] = {
