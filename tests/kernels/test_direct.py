@@ -1,4 +1,6 @@
-"""Convolutions that pack nothing: pointwise ones, and a network's first layer."""
+"""Convolutions that pack nothing: pointwise ones, first layers, and those with few filters."""
+
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -6,7 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collage.plan.machine import this_isa
-from tests.kernels.harness import assert_agrees, backend_for, kernel, offered, reference
+from tests.kernels.harness import (
+    assert_agrees,
+    backend_for,
+    kernel,
+    offered,
+    reference,
+    runnable_isas,
+)
 from tests.nets import Net, noise, on_host
 
 pytestmark = pytest.mark.skipif(not this_isa().block, reason="the host has no blocked layout here")
@@ -98,4 +107,85 @@ def test_an_infinity_in_a_first_layer_stays_in_its_window():
     model = net.model(net.Conv(images(net, "x", 3), noise(16, 3, 3, 3), pads=[1] * 4))
     net.feeds["x"][0, 1, 0, 8] = np.inf
     with kernel(model, net.feeds, "conv", **knobs((6, 2))) as run:
+        assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
+
+
+def joined_images(net, channels):
+    """One image, or a Concat that may cut blocks, and a function that makes their feeds."""
+    names = [f"x{number}" for number in range(len(channels))]
+    pieces = [images(net, name, count) for name, count in zip(names, channels, strict=True)]
+
+    def feeds_of(batch, *size):
+        return {name: noise(batch, n, *size) for name, n in zip(names, channels, strict=True)}
+
+    return net.Concat(*pieces, axis=1) if pieces[1:] else pieces[0], feeds_of
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([(16,), (12,), (40,), (24, 24), (20, 16, 12)]),
+    st.sampled_from([12, 16, 24, 48]),
+    st.tuples(st.integers(1, 4), st.integers(2, 5)),
+    st.tuples(STRIDES, st.integers(1, 3)),
+    st.tuples(STRIDES, STRIDES),
+    TILES,
+)
+def test_few_filters_over_blocks(channels, filters, taps, strides, dilations, tile):
+    net, weights = Net(), noise(filters, sum(channels), *taps) / 8
+    tall, wide = (count * dilation for count, dilation in zip(taps, dilations, strict=True))
+    pads = [tall // 2, wide - 1, tall // 2, 1]
+    x, feeds_of = joined_images(net, channels)
+    y = net.Conv(x, weights, noise(filters), strides=strides, dilations=dilations, pads=pads)
+    model = net.model(net.Relu(y))
+    with kernel(model, net.feeds, "conv", blocked=1, **knobs(tile)) as run:
+        assert_agrees(run, cases(model, feeds_of), TOLERANCE)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([(32,), (24, 20)]),
+    st.sampled_from([1, 3]),
+    st.tuples(st.integers(2, 5), st.integers(2, 5)),
+    st.tuples(STRIDES, STRIDES),
+    st.booleans(),
+    st.sampled_from(runnable_isas()),
+)
+def test_a_last_layer_leaves_the_blocks(channels, filters, taps, strides, is_transposed, isa):
+    net, weights = Net(), noise(filters, sum(channels), *taps) / 8
+    x, feeds_of = joined_images(net, channels)
+    if is_transposed:
+        pads = [taps[0] - 1, 0, 0, taps[1] - 1]
+        y = net.ConvTranspose(x, weights.swapaxes(0, 1), noise(filters), strides=strides, pads=pads)
+    else:
+        y = net.Conv(x, weights, noise(filters), strides=strides, auto_pad="SAME_UPPER")
+    model = net.model(net.Mul(y, net.Sigmoid(y)))
+    with (
+        patch("collage.kernels.families.conv.follows_convolution", return_value=True),
+        kernel(model, net.feeds, "conv", isa=isa, algorithm="direct", blocked=2) as run,
+    ):
+        assert_agrees(run, cases(model, feeds_of), TOLERANCE)
+
+
+@pytest.mark.parametrize("isa", runnable_isas())
+def test_few_filters_read_slices_and_repeated_pixels_in_runs(isa):
+    net = Net()
+    coarse = net.input("coarse", noise(1, 24, 5, 5), [None, 24, None, None])
+    fine = net.input("fine", noise(1, 48, 10, 10), [None, 48, None, None])
+    scales, mode = np.array([1, 1, 2, 2], "f"), {"coordinate_transformation_mode": "asymmetric"}
+    larger = net.Resize(coarse, "", scales, nearest_mode="floor", **mode)
+    x = net.Concat(larger, net.Slice(fine, [16], [36], [1]), axis=1)
+    model = net.model(net.Conv(x, noise(24, 44, 3, 3) / 8, pads=[1] * 4))
+    sizes = [(1, 1, 1), (2, 4, 7), (1, 20, 75)]
+    later = [
+        {"coarse": noise(n, 24, h, w), "fine": noise(n, 48, 2 * h, 2 * w)} for n, h, w in sizes
+    ]
+    with kernel(model, net.feeds, "conv", isa=isa, algorithm="direct") as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in later], TOLERANCE)
+
+
+def test_an_infinity_under_few_filters_stays_in_its_window():
+    net = Net()
+    model = net.model(net.Conv(images(net, "x", 24), noise(24, 24, 3, 3), pads=[1] * 4))
+    net.feeds["x"][0, 23, 0, 8] = np.inf
+    with kernel(model, net.feeds, "conv", blocked=1, **knobs((6, 2))) as run:
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)

@@ -65,6 +65,13 @@ def choose(condition: Expr, yes: Expr, no: Expr) -> Expr:
     return tirx.Select(condition, index(yes), index(no))
 
 
+def pick(numbers: Sequence[int], position: Expr) -> Expr:
+    picked: Expr = numbers[0]
+    for other, number in enumerate(numbers[1:], 1):
+        picked = choose(equal(position, other), number, picked)
+    return picked
+
+
 def dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     return sum((i * stride for i, stride in zip(indices, strides, strict=True)), index(0))
 

@@ -13,6 +13,7 @@ from collage.graph.graph import Node
 from collage.graph.region import Region
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.product.direct import DirectOutput
 from collage.kernels.codegen.product.expanded import ExpandedRows
 from collage.kernels.families.tuning import core_knobs, direct_gemm, direct_tile
 from collage.kernels.family import Call, Family, Knobs, Operand, need, only_output, shape_of
@@ -71,7 +72,8 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     dividing = [vectors for vectors in range(1, 5) if depth // isa.lanes % vectors == 0]
     tile = direct_tile(depth, shape_of(first[0].outputs[0])[3], isa, dividing)
     source = ExpandedRows(channels, tile, activation, depthwise, knobs["block"])
-    kernel, widths = direct_gemm(source, depth, columns, epilogue, knobs, isa.lanes)
+    sink = DirectOutput(columns, epilogue)
+    kernel, widths = direct_gemm(source, depth, columns, sink, knobs, isa.lanes)
     width = tile.vectors * isa.lanes
     inputs = {
         "input": first[0].reads[0],

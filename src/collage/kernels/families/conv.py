@@ -9,24 +9,38 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
+import numpy as np
+
 from collage import rules
 from collage.graph.graph import Node
 from collage.graph.region import Region
+from collage.kernels.codegen.conv.axis import Axis
+from collage.kernels.codegen.conv.blocked_patches import BlockedPatches
+from collage.kernels.codegen.conv.few_filters import FewFilters
 from collage.kernels.codegen.conv.filters import filter_gather
 from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.lines import Lines, can_round_lines, pixel_depth
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.patches import Patches
 from collage.kernels.codegen.conv.tiles import Tiles
-from collage.kernels.codegen.gemm.core import Gemm, Weights
+from collage.kernels.codegen.conv.winograd import Winograd
+from collage.kernels.codegen.gemm.core import Gemm, Sink, Weights
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
-from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
+from collage.kernels.codegen.gemm.packer import Gather, along, padded, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.product.direct import DirectOutput
 from collage.kernels.codegen.product.packed import Output
-from collage.kernels.families.conv_tuning import Problem, promising, promising_rungs
+from collage.kernels.families.conv_tuning import (
+    INPUT_ALONE,
+    Problem,
+    promising,
+    promising_direct,
+    promising_rungs,
+)
 from collage.kernels.families.tuning import direct_gemm, direct_knobs, upgraded
 from collage.kernels.family import (
     Call,
+    Constant,
     Family,
     Knobs,
     Operand,
@@ -38,7 +52,7 @@ from collage.kernels.family import (
     supported,
 )
 from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
-from collage.kernels.matching.blocked_view import joined, joined_blocks
+from collage.kernels.matching.blocked_view import blocked_pieces, joined, joined_blocks
 from collage.kernels.matching.blocks import blocked_channels, follows_convolution
 from collage.kernels.matching.depthwise import is_depthwise
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
@@ -47,11 +61,11 @@ from collage.kernels.matching.rungs import can_condition, channels_for, weight_o
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.weights import Matrix, micro_kernel_for
 from collage.kernels.matching.windows import windows_of
+from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _OPS = ("Conv", "ConvTranspose")
-_INPUT_ALONE = 2  # of the knob `blocked`
 _PAIRED_PIECE = 128  # depths. Each piece's sums must be scaled, so it is deeper than usual.
 _WINOGRAD_DEPTH = 64  # channels times taps, from which its savings likely pay for its transforms
 
@@ -77,12 +91,12 @@ def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     problem, translation = _problem(node), Translation(result := node.outputs[0])
     need(not before and node.op == "Conv" and problem.groups == 1, "it is not a first layer")
     add_bias(translation, node)
-    output, matrix = only_output(region), Matrix(constant_weights(node), 1, 0)
+    output, matrix = only_output(region), _matrix(node)
     epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
     need_whole_images(translation, result)
     patch, columns = shape_of(matrix.value)[1:], blocked_channels(result, isa)
-    source = Patches(problem.windows, knobs["block"])
-    kernel, widths = direct_gemm(source, prod(patch), columns, epilogue, knobs, isa.lanes)
+    source, sink = Patches(problem.windows, knobs["block"]), DirectOutput(columns, epilogue)
+    kernel, widths = direct_gemm(source, prod(patch), columns, sink, knobs, isa.lanes)
 
     def gather() -> Gather:
         depths = sums_of(*(along(axis, 4, range(size)) for axis, size in enumerate(patch, 1)))
@@ -90,6 +104,49 @@ def _direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
 
     inputs = {"input": node.reads[0], "weights": matrix.packed(FLOAT32, gather), **operands}
     return Call(kernel, inputs, {"output": output}, blocked | {"output"})
+
+
+def _blocked_direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    before, node, after = anchor_of(region, _OPS)
+    problem, translation = _problem(node), Translation(result := node.outputs[0])
+    need(problem.groups == 1, "it has groups")
+    need(not before or _is_joined(before), "it starts with an activation")
+    view, images = blocked_pieces(before, node.reads[0], isa)
+    axes = tuple(Axis(window, Winograd(1, 1)) for window in problem.windows)
+    source = BlockedPatches(axes, view, isa.lanes, knobs["block"])
+    need(sum(source.channels) == problem.channels, "its weights do not fit")
+    add_bias(translation, node)
+    output, matrix = only_output(region), _matrix(node)
+    depth = problem.channels * prod(len(axis.offsets) for axis in axes)
+    sink: Sink
+    if knobs["blocked"] == INPUT_ALONE:
+        columns = round_up(problem.columns, isa.lanes)
+        need(columns == knobs["vectors"] * isa.lanes and axes[1].phases <= isa.lanes, "it is wide")
+        sink = FewFilters(problem.filters, epilogue_of(translation, after, result, output))
+        operands, blocked, filters = translation.operands, frozenset[str](), problem.filters
+    else:
+        need(node.op == "Conv", "it is transposed")
+        epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
+        need_whole_images(translation, result)
+        columns = filters = blocked_channels(result, isa)
+        sink, blocked = DirectOutput(columns, epilogue), blocked | {"output"}
+    kernel, widths = direct_gemm(source, depth, columns, sink, knobs, isa.lanes)
+
+    def gather() -> Gather:
+        phases, taps = (
+            [along(2 + number, 4, axis.source_taps[kind]) for number, axis in enumerate(axes)]
+            for kind in (0, 1)
+        )
+        own = padded(sums_of(matrix.columns(range(filters)), *phases), columns)
+        return Gather(sums_of(*taps, matrix.depths(range(problem.channels))), own, widths)
+
+    starts = Constant(lambda: np.array(source.run_starts()), "int64")
+    inputs = {**images, "weights": matrix.packed(FLOAT32, gather), "run_starts": starts}
+    return Call(kernel, inputs | operands, {"output": output}, blocked.union(images))
+
+
+def _matrix(node: Node) -> Matrix:
+    return Matrix(constant_weights(node), *((1, 0) if node.op == "Conv" else (0, 1)))
 
 
 def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
@@ -101,7 +158,7 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         (view, images), before = joined_blocks(before, node.reads[0], isa), ()
     data, result = (before[0] if before else node).reads[0], node.outputs[0]
     channels, filters = (knobs["blocked"] and blocked_channels(v, isa) for v in (data, result))
-    if reads_blocks := knobs["blocked"] == _INPUT_ALONE:
+    if reads_blocks := knobs["blocked"] == INPUT_ALONE:
         need(channels and problem.groups == 1, "it cannot be blocked")
         filters = problem.filters
     if filters and problem.groups == 1:
@@ -122,7 +179,7 @@ def _winograd_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     else:
         epilogue = epilogue_of(translation, after, result, output)
         operands, blocked = translation.operands, frozenset({"input"} if reads_blocks else ())
-    matrix = Matrix(constant_weights(node), *((1, 0) if node.op == "Conv" else (0, 1)))
+    matrix = _matrix(node)
     micro = micro_kernel_for(
         knobs["micro_kernel"], isa, None if layout.transformed_axes else matrix
     )
@@ -158,7 +215,8 @@ def _weights(layout: Layout, micro: MicroKernel) -> Weights:
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
-    call = _direct_call if knobs["algorithm"] == "direct" else _winograd_call
+    direct = _blocked_direct_call if "blocked" in knobs else _direct_call
+    call = direct if knobs["algorithm"] == "direct" else _winograd_call
     return call(region, knobs, target.instructions)
 
 
@@ -174,7 +232,11 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
         depth = problem.channels * prod(window.taps for window in problem.windows)
         direct = direct_knobs(depth, columns, problem.output[-1], isa)
         kinds.insert(0 if depth < _WINOGRAD_DEPTH else 1, [direct])
-    return interleaved(kinds, lambda knobs: _call(region, knobs, target))
+    call = partial(_call, region, target=target)
+    is_in_blocks = columns or follows_convolution(region.graph, node)
+    if is_in_blocks and (in_place := supported(promising_direct(problem, columns, isa), call)):
+        kinds.insert(0 if problem.suits_direct or not columns else 1, in_place)
+    return interleaved(kinds, call)
 
 
 def _winograd_variants(region: Region, problem: Problem, target: Target) -> list[Knobs]:
@@ -182,13 +244,13 @@ def _winograd_variants(region: Region, problem: Problem, target: Target) -> list
     plain: list[Knobs] = [{**knobs, "blocked": 0} for knobs in tilings]
     if _is_joined(anchor_of(region, _OPS)[0]):
         is_blocked = blocked_channels(region.outputs[0], target.instructions)
-        return [{**knobs, "blocked": 1 if is_blocked else _INPUT_ALONE} for knobs in tilings]
+        return [{**knobs, "blocked": 1 if is_blocked else INPUT_ALONE} for knobs in tilings]
     _call(region, plain[0], target)
     try:
         _call(region, {**plain[0], "blocked": 1}, target)
     except Unsupported:
         is_near = follows_convolution(region.graph, region.nodes[0])
-        reading = [{**knobs, "blocked": _INPUT_ALONE} for knobs in tilings[: 2 * is_near]]
+        reading = [{**knobs, "blocked": INPUT_ALONE} for knobs in tilings[: 2 * is_near]]
         return [*supported(reading, lambda knobs: _call(region, knobs, target)), *plain]
     blocked: list[Knobs] = [{**knobs, "blocked": 1} for knobs in tilings]
     if target.instructions.shares_blocks:  # The layers around it are in blocks, whoever runs them.

@@ -1,7 +1,8 @@
 """The convolution's knobs, and a rough count of cycles that picks the few worth measuring.
 
 - `algorithm`: `winograd`, or `lines` where nothing is transformed and the input is rounded once.
-  A first layer may also be `direct`, with the knobs of a direct product.
+  A first layer may also be `direct`, with the knobs of a direct product. So may a 2-D layer with
+  few filters, which has `blocked` too.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
 - `tile`: Winograd's outputs and taps on each axis, such as `4/3,4/3`. `1/1` transforms nothing.
 - `late`: defer the filters' transform along the last axis to run time.
@@ -31,11 +32,19 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.window import Window
-from collage.kernels.families.tuning import core_knobs, rungs_for, tile_of, with_other_micro_kernels
+from collage.kernels.families.tuning import (
+    core_knobs,
+    direct_tile,
+    rungs_for,
+    tile_of,
+    with_other_micro_kernels,
+)
 from collage.kernels.family import Knobs
 from collage.kernels.sizes import ceil_div, round_up
 from collage.plan.machine import Isa
 from collage.plan.plan import Shape
+
+INPUT_ALONE = 2  # of the knob `blocked`
 
 # Rounding error grows with a tile's positions, on one axis and in all.
 _LARGEST_AXIS = 11
@@ -46,6 +55,9 @@ _MOST_POSITIONS = (11, 64, 216)  # by the number of transformed axes
 _ANY_TILE = {"late": 0, "rows": 1, "vectors": 1, "units": 1}  # where only the axes count
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
 _FILTERS_TO_PAIR = 96
+_DIRECT_FILTERS, _DIRECT_PLAIN_COLUMNS = 48, 16  # at most, for a blocked output and a plain one
+_DIRECT_CHANNELS = 24  # up to which Winograd's transforms cost more than they save
+_DIRECT_RUN = 64  # pixels
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
 _FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
 
@@ -57,6 +69,15 @@ class Problem:
     channels: int  # of a group
     filters: int
     output: Shape
+
+    @property
+    def columns(self) -> int:
+        """The sums for each computed pixel: every filter at every phase of a transposed stride."""
+        return self.filters * prod(window.stride for window in self.windows if window.transposed)
+
+    @property
+    def suits_direct(self) -> bool:
+        return self.channels <= _DIRECT_CHANNELS or all(w.stride > 1 for w in self.windows)
 
     def merged_groups(self, lanes: int) -> int:
         """Groups narrower than a vector are merged, with zeros between them."""
@@ -104,6 +125,20 @@ def promising(problem: Problem, isa: Isa, threads: int) -> list[Knobs]:
         cycles, knobs = ranked_for(paired)[0]
         chosen[1:1] = [knobs] * (cycles < best_cycles)
     return with_other_micro_kernels(chosen, lambda micro: ranked_for(micro)[0][1], size, isa)
+
+
+def promising_direct(problem: Problem, blocked_filters: int, isa: Isa) -> list[Knobs]:
+    """Over blocks, where the filters are too few to pay for transforming or packing the input."""
+    columns = blocked_filters or round_up(problem.columns, isa.lanes)
+    if columns > (_DIRECT_FILTERS if blocked_filters else _DIRECT_PLAIN_COLUMNS):
+        return []
+    widths = range(1, 5) if blocked_filters else [columns // isa.lanes]
+    tile = direct_tile(columns, problem.output[-1], isa, widths)
+    own = {
+        "block": round_up(_DIRECT_RUN, tile.rows),
+        "blocked": 1 if blocked_filters else INPUT_ALONE,
+    }
+    return [{**core_knobs("direct", FLOAT32, tile), **own}]
 
 
 @cache

@@ -25,7 +25,7 @@ from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.gemm.core import Gemm, Weights
 from collage.kernels.codegen.gemm.packer import Gather, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED
-from collage.kernels.codegen.product.direct import PixelRows
+from collage.kernels.codegen.product.direct import DirectOutput, PixelRows
 from collage.kernels.codegen.product.front import Front
 from collage.kernels.codegen.product.packed import WHOLE_PANELS, Output, PackedRows, schedule_for
 from collage.kernels.codegen.product.planar import PlanarProduct
@@ -109,7 +109,8 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     if knobs["algorithm"] == "direct":
         need_whole_images(translation, result)
         source = PixelRows(prologue, knobs["block"])
-        kernel, widths = direct_gemm(source, depth, columns, epilogue, knobs, isa.lanes)
+        sink = DirectOutput(columns, epilogue)
+        kernel, widths = direct_gemm(source, depth, columns, sink, knobs, isa.lanes)
         weights: Operands = {"weights": matrix_of(node).in_panels(FLOAT32, depth, widths)}
     else:
         kernel, weights = _packed_gemm(region, prologue, Output(columns, epilogue), knobs, isa)

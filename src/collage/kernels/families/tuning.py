@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from collage.kernels.codegen.epilogue import Epilogue
-from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
+from collage.kernels.codegen.gemm.core import Gemm, Sink, Source, Weights
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
 from collage.kernels.codegen.gemm.scaling import RUN
 from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
 from collage.kernels.codegen.gemm.units import Tile
-from collage.kernels.codegen.product.direct import DirectOutput
 from collage.kernels.family import Knobs, need
 from collage.kernels.matching.weights import Matrix, is_exact
 from collage.kernels.sizes import ceil_div, round_up
@@ -95,7 +93,7 @@ def direct_knobs(depth: int, columns: int, pixels: int, isa: Isa) -> Knobs:
 
 
 def direct_gemm(
-    source: Source, depth: int, columns: int, epilogue: Epilogue, knobs: Knobs, lanes: int
+    source: Source, depth: int, columns: int, sink: Sink, knobs: Knobs, lanes: int
 ) -> tuple[Gemm, list[int]]:
     """The kernel, and the widths of its panels. They differ, so that no column is spare."""
     need(knobs["micro_kernel"] == FLOAT32.name, "the direct algorithm multiplies floats in place")
@@ -103,7 +101,7 @@ def direct_gemm(
     vectors = ceil_div(columns // lanes, panels)
     narrow = panels * vectors - columns // lanes
     weights, tile = Weights(depth, panels, narrow=narrow), Tile(knobs["rows"], vectors)
-    kernel = Gemm(source, weights, FLOAT32, tile, DirectOutput(columns, epilogue))
+    kernel = Gemm(source, weights, FLOAT32, tile, sink)
     return kernel, weights.widths(tile, lanes)
 
 

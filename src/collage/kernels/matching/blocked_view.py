@@ -31,14 +31,24 @@ def _in_blocks(piece: Piece, tensor: Operand, isa: Isa) -> Piece:
     return replace(piece, slices=(images, AxisSlice(1, kept.start, kept.stop), rows, columns))
 
 
-def joined_blocks(nodes: Sequence[Node], value: Value, isa: Isa) -> tuple[View, dict[str, Operand]]:
-    """What `joined` has matched, as a view of whole blocks with its pieces."""
+def blocked_pieces(
+    nodes: Sequence[Node], value: Value, isa: Isa
+) -> tuple[View, dict[str, Operand]]:
+    """What `joined` has matched, or a bare image, as a view with pieces that start at blocks."""
     view, pieces = view_of("input", value, {node.name: node for node in nodes})
     view = in_blocks(view, pieces, isa)
-    is_whole = shape_of(value)[1] % isa.lanes == 0 and not view.cuts_blocks
-    need(is_whole and all(map(moves, nodes)), "its Concat does not join whole blocks")
+    are_aligned = not any(piece.slices[1].start % isa.lanes for piece in view.pieces)
+    need(are_aligned and all(map(moves, nodes)), "its Concat does not join whole blocks")
     need(not any(piece.is_constant for piece in pieces.values()), "its input is constant")
     return view, {**pieces}
+
+
+def joined_blocks(nodes: Sequence[Node], value: Value, isa: Isa) -> tuple[View, dict[str, Operand]]:
+    """Likewise, where they end at blocks too."""
+    view, pieces = blocked_pieces(nodes, value, isa)
+    is_whole = shape_of(value)[1] % isa.lanes == 0 and not view.cuts_blocks
+    need(is_whole, "its Concat does not join whole blocks")
+    return view, pieces
 
 
 def joined(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:

@@ -13,6 +13,7 @@ from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 
 _NEAR = 8  # nodes
+_NEARLY_A_BLOCK = 12  # channels, of 16
 
 
 def blocked_channels(value: Value, isa: Isa) -> int:
@@ -21,7 +22,8 @@ def blocked_channels(value: Value, isa: Isa) -> int:
         return 0
     # Padding would hide another number of channels, and the host reorders only multiples of four.
     channels, is_proven = shape[1], (value.dims or ())[1:2] == shape[1:2]
-    can_pad = is_proven and channels > isa.lanes and not (isa.shares_blocks and channels % 4)
+    is_wide = channels > isa.lanes or channels == _NEARLY_A_BLOCK
+    can_pad = is_proven and is_wide and not (isa.shares_blocks and channels % 4)
     return round_up(channels, isa.lanes) if can_pad or channels % isa.lanes == 0 else 0
 
 

@@ -37,14 +37,14 @@ def view_of(name: str, value: Value, inside: dict[str, Node]) -> tuple[View, dic
     """The operand `name` as a view, and each piece's tensor. `inside` has the region's nodes."""
     rank = len(shape_of(value))
     need(0 < rank <= MAX_RANK, f"a tensor has no axes, or over {MAX_RANK}")
-    node = inside[value.name]
-    is_joined = node.op == "Concat"
+    node = inside.get(value.name)
+    concat = node if node and node.op == "Concat" else None
     tensors, pieces = zip(
-        *(_piece(part, inside) for part in (node.inputs if is_joined else [value]) if part),
+        *(_piece(part, inside) for part in (concat.inputs if concat else [value]) if part),
         strict=True,
     )
     inputs = {f"{name}.{number}": tensor for number, tensor in enumerate(tensors)}
-    axis = node.attributes["axis"] % rank if is_joined else 0
+    axis = concat.attributes["axis"] % rank if concat else 0
     return View(tuple(map(Piece, inputs, pieces)), axis), inputs
 
 

@@ -3,7 +3,7 @@
 A plain input is transposed on the way. Codes come with their channels last.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from math import prod
@@ -26,6 +26,7 @@ from collage.kernels.codegen.indices import (
     is_within,
     least,
     most,
+    pick,
     strides_of,
 )
 from collage.kernels.codegen.pointer import Pointer, word_parts
@@ -111,12 +112,6 @@ class BoundInput:
 
         return reader
 
-    def _pick(self, numbers: Sequence[int], position: Expr) -> Expr:
-        picked: Expr = numbers[0]
-        for other, number in enumerate(numbers[1:], 1):
-            picked = choose(equal(position, other), number, picked)
-        return self.b.let(picked)
-
     def _input_row(self, run: Run, source: Expr, position: Expr) -> tuple[Expr, Expr, Expr]:
         """A source's channel, its row's place within the channel, and whether that is inside.
 
@@ -128,7 +123,7 @@ class BoundInput:
         )
         within = b.split(position, [axis.transform.size for axis in layout.outer])
         rows = [
-            b.let(start * a.step + i * a.spacing + self._pick(a.offsets, piece) - pad + run.skipped)
+            b.let(start * a.step + i * a.spacing + pick(a.offsets, piece) - pad + run.skipped)
             for a, start, i, piece, pad in zip(
                 layout.outer, run.starts, within, pieces, self.pads, strict=False
             )

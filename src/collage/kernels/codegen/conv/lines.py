@@ -23,7 +23,7 @@ from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.rounding import Read, gauge_row, reader, round_row, row_gauge
 from collage.kernels.codegen.gemm.tasks import Share, Tasks
-from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, least
+from collage.kernels.codegen.indices import Expr, choose, divide, divide_up, least, pick
 from collage.kernels.codegen.vector import splat
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
@@ -183,7 +183,7 @@ class _BoundLines(BoundInput):
     def _input_lines(self, first: Run, lines: Expr) -> Iterator[tuple[Run, Expr]]:
         """A loop over so many of each phase, with the number of each one's first pixel."""
         with self.b.loop(len(self.phases)) as phase, self.b.loop(lines) as line:
-            run = replace(self._below(first, line), skipped=self._pick(self.phases, phase))
+            run = replace(self._below(first, line), skipped=self.b.let(pick(self.phases, phase)))
             yield run, self.b.let((phase * self.lines + line) * self.columns)
 
     def _pixels(self, first: Run, lines: Expr, *, are_staged: bool) -> Iterator[tuple[Expr, Read]]:
@@ -203,6 +203,6 @@ class _BoundLines(BoundInput):
         sizes = [0, len(self.taps), self.depth // micro.per_word]
         with b.loop(micro.words(self.layout.depth) // micro.unit.depth_step) as run:
             across, down, word = b.split(run * micro.unit.depth_step, sizes)
-            line = self._pick(phases, down) * self.lines + self._pick(lines, down)
-            pixel = line * self.columns + self._pick(offsets, across)
+            line = pick(phases, down) * self.lines + pick(lines, down)
+            pixel = line * self.columns + pick(offsets, across)
             self.run_starts[run] = pixel * self.words + word

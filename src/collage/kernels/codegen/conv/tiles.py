@@ -9,6 +9,7 @@ from collage.kernels.codegen.conv.runs import Run, along_outer_axes, first_outpu
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows
 from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.indices import pick
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 
@@ -52,11 +53,7 @@ class _BoundTiles(BoundInput):
                 b.loop(layout.outer_positions) as position,
                 b.loop(len(last.offsets)) as piece,
             ):
-                row = (
-                    self.stage
-                    + position * layout.stage_row
-                    + self._pick(last.offsets, piece) * lanes
-                )
+                row = self.stage + position * layout.stage_row + pick(last.offsets, piece) * lanes
                 plane = self.inputs + position * (last.transform.size * self.plane_stride)
                 plane += run.tile * self.stride + piece * layout.source_pitch + vector * lanes
                 row, plane = row.hoisted(), plane.hoisted()

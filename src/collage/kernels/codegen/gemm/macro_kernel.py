@@ -154,6 +154,8 @@ class MacroKernel:
                     if rows.is_far
                     else self._fetch_weights(panels, piece, steps, group, groups)
                 )
+                if rows.fetch:
+                    prefetch = partial(rows.fetch, row)
                 if is_few and panels.schedule.fetching_tiles:
                     words = steps * self.unit.parts * width
                     prefetch = partial(_fetch_ahead, piece.weights, words, self._lines_ahead)

@@ -37,6 +37,8 @@ class Rows:
     may_be_few: bool = False  # Have code for as few rows as a decoder's step has.
     is_packed: bool = False  # They are the task's own copy.
     is_far: bool = False  # They may not be in the cache yet.
+    # Is called with a tile's first row in each iteration, to fetch what the source reads next.
+    fetch: Callable[[Expr, Expr], None] | None = None
     # For rounding alone: where a row starts, if no one stride leads to them all.
     start: Callable[[Expr], Pointer] | None = None
     is_rounded: bool = False  # They are in the micro-kernel's words already.

@@ -146,7 +146,7 @@ class VectorUnit:
         pass
 
     def multiply(self, b: Builder, work: TileProduct) -> None:
-        tile, lanes, steps = work.tile, b.lanes, work.steps
+        width, steps = self.parts * work.tile.vectors * b.lanes, work.steps
         cells, zeros = work.cells, work.zeros(b)
         unrolled = steps if b.isa.registers < 32 else gcd(steps, _UNROLLED)
         unrolled = unrolled if self.parts == 1 else 1
@@ -156,10 +156,10 @@ class VectorUnit:
         with b.loop(work.iterations) as i:
             work.prefetch(i)
             with b.loop(steps // unrolled) as part:
-                for within, own in zip(runs, cycle(totals), strict=False):
-                    step = part * unrolled + within
-                    line = work.panel + (i * steps + step) * (self.parts * tile.vectors * lanes)
-                    self._run(b, work, work.run(i) + step * work.strides[2], line, own)
+                line = work.panel.at((i * steps + part * unrolled) * width)
+                left = work.run(i).at(part * unrolled * work.strides[2])
+                for step, own in zip(runs, cycle(totals), strict=False):
+                    self._run(b, work, left + step * work.strides[2], line + step * width, own)
         first, *others = totals
         work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
 
