@@ -136,7 +136,7 @@ class MacroKernel:
         strides = rows.stride, rows.run_stride if rows.run else steps, rows.step
         stored_planes = rows.planes // (panels.transform.size if panels.transform else 1)
 
-        def multiply_tiles(piece: _Piece, panel: Expr, is_first: Expr) -> None:
+        def multiply_tiles(piece: _Piece, panel: Expr, is_first: Expr, is_last: Expr) -> None:
             starts = rows.run_starts and rows.run_starts.at(piece.first)
             left = rows.plane(piece.plane).at(0 if starts else piece.first * strides[1])
             results, unpacked = sums.plane(piece.plane).hoisted(), None
@@ -164,6 +164,7 @@ class MacroKernel:
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
                     *(target, sums.stride, is_first, prefetch, is_few),
                     *(self._scales(rows, panels, place), starts, rows.part_stride, unpacked),
+                    is_last,
                 )
                 self.unit.multiply(b, work)
                 if sums.finish:
@@ -180,9 +181,12 @@ class MacroKernel:
             first, iterations = _part(b, rows.depth, steps, pieces, number)
             line = (panel * panels.planes + rows.first_weights + plane) * panels.depth
             is_first = None if isinstance(pieces, int) and pieces == 1 else equal(number, 0)
+            # A pair's sums are floats, so the pieces can be added before they are scaled.
+            defers = is_first is not None and self.micro_kernel.is_paired
+            is_last = equal(number, pieces - 1) if defers else None
             for piece in self._read(panels, plane, line, first, iterations, steps):
                 with nullcontext() if is_one_tile else b.outlined():
-                    multiply_tiles(piece, panel, is_first)
+                    multiply_tiles(piece, panel, is_first, is_last)
 
     @property
     def _lines_ahead(self) -> int:

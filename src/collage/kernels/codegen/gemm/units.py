@@ -1,7 +1,8 @@
 """The ways to multiply a tile: in vector registers: plainly, or in 16 bits."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import cycle, product
 from math import gcd
 from typing import ClassVar
@@ -59,6 +60,7 @@ class TileProduct:
     run_starts: Pointer | None = None  # of each iteration, in place of its stride
     part_stride: Expr = 0
     unpacked: Pointer | None = None  # the panel's codes as bytes, if they are stored in fewer bits
+    is_last: Expr = None  # If it is given, the sums are scaled only once it holds.
 
     def run(self, iteration: Expr) -> Pointer:
         """The first row's words in an iteration."""
@@ -82,7 +84,7 @@ class TileProduct:
 
     def finish(self, b: Builder, totals: Mapping[Cell, Expr]) -> None:
         """Set the sums to these totals, or add the totals to them."""
-        if self.scales:
+        if self.scales and self.is_last is None:
             self.scale(b, self.scales, range(self.tile.rows), lambda *cell: totals[cell])
             return
         places = {cell: self.place(b, *cell) for cell in totals}
@@ -91,8 +93,13 @@ class TileProduct:
             with b.when(negated(self.is_first)):
                 for cell, total in own.items():
                     total.set(total.get() + places[cell].load())
-        for cell, place in places.items():
-            place.store(own[cell].get())
+        if self.scales:
+            with b.when(self.is_last):
+                whole = replace(self, is_first=None, is_last=None)
+                whole.finish(b, {cell: total.get() for cell, total in own.items()})
+        with b.otherwise() if self.scales else nullcontext():
+            for cell, place in places.items():
+                place.store(own[cell].get())
 
     def scale(
         self, b: Builder, scales: Scales, rows: Iterable[Expr], total: Callable[[Expr, int], Expr]
