@@ -173,3 +173,42 @@ def test_strassen_leaves_a_quiet_band_of_a_filter_bank_exact():
     feeds = {"x": np.square(noise(96, 256)) * np.logspace(0, -9, 256, dtype=np.float32)}
     with kernel(model, feeds, "product", algorithm="strassen", micro_kernel="float32") as run:
         np.testing.assert_allclose(run(feeds), reference(model, feeds), rtol=TOLERANCE)
+
+
+def attention(length, size=64):
+    net = Net()
+    feeds = {name: noise(2, length, size, seed=ord(name)) for name in "qkv"}
+    q, k, v = (net.input(name, array, [None, None, size]) for name, array in feeds.items())
+    scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), size**-0.5)
+    return net.model(net.MatMul(net.Softmax(scores), v)), net.feeds
+
+
+@pytest.mark.parametrize("size", [64, 72])
+def test_attention_pairs_its_scores(size, pairing_isa):
+    model, feeds = attention(130, size)
+    cases = [feeds, attention(1, size)[1], attention(37, size)[1]]
+    with (
+        kernel(model, feeds, "attention", isa=pairing_isa) as plain,
+        kernel(model, feeds, "attention", isa=pairing_isa, micro_kernel="paired") as run,
+    ):
+        assert_agrees(run, [(own, reference(model, own)) for own in cases], TOLERANCE)
+        assert not np.array_equal(run(feeds), plain(feeds))
+
+
+def test_attention_keeps_its_digits_where_large_channels_meet_small_ones(pairing_isa):
+    model, feeds = attention(130)
+    scales = np.logspace(-4, 4, 64, dtype=np.float32)
+    uneven = feeds | {"q": feeds["q"] * scales, "k": feeds["k"] / scales}
+    one_query = feeds | {"q": feeds["q"].copy(), "k": feeds["k"] * (np.arange(64) > 0).astype("f")}
+    one_query["q"][1, 77, 0] = 1e6
+    with kernel(model, feeds, "attention", isa=pairing_isa, micro_kernel="paired") as run:
+        assert_agrees(run, [(own, reference(model, own)) for own in (uneven, one_query)], TOLERANCE)
+
+
+def test_it_is_offered_for_long_attention(wide, tmp_path):
+    def names(length):
+        candidates = offered(*attention(length), "attention", tmp_path, backend_for(wide))
+        return [dict(candidate.variant)["micro_kernel"] for candidate in candidates]
+
+    assert names(600).index("paired") == 1
+    assert "paired" not in names(100)

@@ -13,12 +13,16 @@ from itertools import starmap
 
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import BoundEpilogue, Epilogue
+from collage.kernels.codegen.gemm.balanced_rows import balanced_panels
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.matrix_unit import MatrixUnit
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums, Write
+from collage.kernels.codegen.gemm.pairing import PairedUnit
 from collage.kernels.codegen.gemm.pipeline import pipelined
 from collage.kernels.codegen.gemm.rounding import room_for_rounded, round_row, rounded_panels
+from collage.kernels.codegen.gemm.scaling import COLUMN_FACTS
+from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.codegen.gemm.units import Tile
 from collage.kernels.codegen.indices import (
     Expr,
@@ -52,6 +56,7 @@ from collage.kernels.sizes import ceil_div, round_up
 
 _KEYS_AT_ONCE = 256  # Their values stay in the first-level cache.
 _KEYS_A_STEP = 4
+_PAIRED_NORMS = 1024.0  # the most that those of a query and a key multiply to, roughly
 
 Permutation = tuple[int, ...]
 
@@ -89,7 +94,10 @@ class Attention:
     block: int  # of queries
 
     def emit(self, b: Builder) -> None:
-        (_OnMatrixUnit if self.micro_kernel.is_matrix else _Emitter)(self, b).emit()
+        if self.micro_kernel.is_paired:
+            _Paired(self, b).emit()
+        else:
+            (_OnMatrixUnit if self.micro_kernel.is_matrix else _Emitter)(self, b).emit()
 
 
 @dataclass(frozen=True)
@@ -180,7 +188,7 @@ class _Emitter:
 
     def _attend(self, block: _Block, scale: Expr) -> None:
         b = self.b
-        self._multiply(*self._scored(block), Sums(lambda _: self.scores, self.score_row), block)
+        self._score(block, Sums(lambda _: self.scores, self.score_row))
         with b.loop(block.rows) as row:
             *place, first = block.place
             self._softmax(row, block.scoring, block.scoring.rows([*place, first + row, 0]))
@@ -192,6 +200,9 @@ class _Emitter:
             for column, mask in b.vectors(self.heads.value_size):
                 value = (self.sums + row * self.sum_row + column).load() * factor
                 (block.output + row * block.stride + column).store(value, mask)
+
+    def _score(self, block: _Block, scores: Sums) -> None:
+        self._multiply(*self._scored(block), scores, block)
 
     def _rounded(self, panels: Panels, block: _Block) -> Panels:
         return rounded_panels(self.b, self.kernel.micro_kernel, panels, panels.count, block.is_new)
@@ -238,6 +249,44 @@ class _Emitter:
                 self.totals[row] = tirx.const(1.0, "float32")
                 with b.loop(divide_up(self.keys, b.lanes)) as vector:
                     (scores + vector * b.lanes).store(splat(b, 0.0))
+
+
+class _Paired(_Emitter):
+    """Only the scores are paired: a masked key's values would share their rounding errors.
+
+    A score's error grows with its two norms, however their channels meet. So a block whose norms
+    are large is multiplied plainly.
+    """
+
+    def __init__(self, kernel: Attention, b: Builder) -> None:
+        super().__init__(replace(kernel, micro_kernel=FLOAT32), b)
+        self.paired, self.words = kernel.micro_kernel, self.key_panels * self.width * self.query_row
+        self.balanced_keys = b.allocate("float32", self.words)
+
+    def _score(self, block: _Block, scores: Sums) -> None:
+        b, (queries, keys), unit = self.b, self._scored(block), self.paired.unit
+        assert isinstance(unit, PairedUnit)
+        keys = replace(keys, start=self.balanced_keys)
+        with b.when(block.is_new):
+            for word, mask in b.vectors(self.words):
+                (keys.start + word).store((self.packed_keys + word).load(mask), mask)
+        keys = balanced_panels(b, unit, keys, keys.count, block.is_new)
+        macro_kernel = MacroKernel(b, self.paired, self.kernel.tile)
+        queries = macro_kernel.rounded(queries)
+        assert queries.steps and keys.scales
+        steps, facts = queries.steps(0), keys.scales
+        of_queries = ((steps + row).load(mask) for row, mask in b.vectors(block.rows))
+        of_keys = ((facts + fact).load() for fact in self._key_steps())
+        first, second = (peak(b, reduced(b, own, tirx.Max, 0.0)) for own in (of_queries, of_keys))
+        with b.when(first_lane(b, first * second) * self.query_row <= _PAIRED_NORMS):
+            macro_kernel.multiply(queries, keys, scores)
+        with b.otherwise():
+            super()._score(block, scores)
+
+    def _key_steps(self) -> Iterator[Expr]:
+        """A loop over the places of their vectors, among the panels' facts."""
+        with self.b.loop(self.key_panels) as panel, self.b.loop(self.kernel.tile.vectors) as vector:
+            yield panel * COLUMN_FACTS * self.width + vector * self.b.lanes
 
 
 class _OnMatrixUnit(_Emitter):

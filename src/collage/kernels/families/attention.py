@@ -10,7 +10,7 @@ from collage.graph.region import Region
 from collage.kernels.codegen.attention import Attention
 from collage.kernels.codegen.batched import BatchedProduct
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel, Size
-from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.table import FLOAT32, PAIRED, micro_kernels
 from collage.kernels.families.tuning import rungs_for, with_other_micro_kernels
 from collage.kernels.family import Call, Family, Knobs, need, only_output, shape_of
 from collage.kernels.matching.anchor import anchor_of
@@ -23,6 +23,8 @@ from collage.kernels.matching.weights import micro_kernel_for
 from collage.kernels.sizes import round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
+
+_DEPTH_TO_PAIR, _LENGTH_TO_PAIR = 64, 256  # Below these, balancing costs what pairing saves.
 
 
 def _is_one_product(region: Region) -> bool:
@@ -74,7 +76,11 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     if _is_one_product(region):
         return [_variant(FLOAT32)]
     variants = [_variant(FLOAT32), _variant(FLOAT32, 24)]
-    return with_other_micro_kernels(variants, _variant, _size(region), target.instructions)
+    size, isa = _size(region), target.instructions
+    is_large = size.depth >= _DEPTH_TO_PAIR and min(size.rows, size.columns) >= _LENGTH_TO_PAIR
+    if is_large and isa.lanes == 16 and PAIRED.name in micro_kernels(isa):
+        variants.insert(1, _variant(PAIRED))
+    return with_other_micro_kernels(variants, _variant, size, isa)
 
 
 def _rungs(region: Region, target: Target) -> list[Knobs]:

@@ -1,6 +1,7 @@
 """Prepares the rows for `PairedUnit` in each call, as `balance.py` has done for the weights.
 
 The tensor `balance` holds the step of each plane's depths, which the weights were divided by.
+A product without weights has none.
 Rows that a source has packed are balanced where they lie. Others are copied as
 [plane][tile][vector of depths][row][lane], so that a tile reads one stream. Their depth is a whole
 number of vectors. What belongs to a tile's rows is worked out in one vector, a lane for each.
@@ -64,7 +65,8 @@ def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: 
         else:
             targets = [packed.plane(plane).at(row * packed.stride) for row in own]
         tiled = _TileOfRows(b, targets, rows.depth, packed.run_stride // b.lanes)
-        depth_steps = b.tensor("balance").at((rows.first_weights + plane) * rows.depth)
+        first = (rows.first_weights + plane) * rows.depth
+        depth_steps = b.tensor("balance").at(first) if b.has("balance") else None
         sizes = _steps(b, tiled.fill(reads, depth_steps), rows.depth, tiled.peaks)
         (steps + plane * most + group * tile.rows).store(sizes)
         for target, products in zip(offsets, tiled.scale(unit, sizes), strict=True):
@@ -77,7 +79,7 @@ def balanced_rows(b: Builder, unit: PairedUnit, tile: Tile, rows: Rows, is_new: 
 
 
 def balanced_panels(
-    b: Builder, unit: PairedUnit, panels: Panels, most: int, is_new: Expr
+    b: Builder, unit: PairedUnit, panels: Panels, most: Expr, is_new: Expr
 ) -> Panels:
     """Likewise and in place, where the weights are the rows. There are up to `most` panels."""
     depth, width = panels.depth, panels.vectors * b.lanes
@@ -86,7 +88,8 @@ def balanced_panels(
         start = panels.start.at(panel * depth * width + vector * b.lanes)
 
         def weighted(line: Expr) -> Expr:
-            return b.let((start + line * width).load() * splat(b, b.tensor("balance")[line]))
+            x = (start + line * width).load()
+            return b.let(x * splat(b, b.tensor("balance")[line]) if b.has("balance") else x)
 
         def peaks() -> Expr:
             sizes = (unary(b, "fabs", weighted(line)) for line in b.unrolled(depth, WAYS))
@@ -149,11 +152,11 @@ class _TileOfRows:
     depth: int
     spacing: int  # of a row's vectors, in vectors
 
-    def fill(self, reads: Sequence[Read], depth_steps: Pointer) -> Expr:
+    def fill(self, reads: Sequence[Read], depth_steps: Pointer | None) -> Expr:
         """Moves the depths' steps into the rows. Gives the sums of their squares."""
         b, squares = self.b, self._zeros()
         for depth, _ in b.vectors(self.depth):
-            factors = (depth_steps + depth).load()
+            factors = (depth_steps + depth).load() if depth_steps else splat(b, 1.0)
             values = [b.let(read(depth, None) * factors) for read in reads]
             for place, x, own in zip(self._at(depth), values, squares, strict=True):
                 place.store(x)
