@@ -1,5 +1,6 @@
 """Convolutions that pack nothing: pointwise ones, first layers, and those with few filters."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collage.kernels.families.conv_tuning import Problem
 from collage.plan.machine import this_isa
 from tests.kernels.harness import (
     assert_agrees,
@@ -110,6 +112,27 @@ def test_an_infinity_in_a_first_layer_stays_in_its_window():
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
 
 
+@contextmanager
+def over_blocks(model, feeds, **own):
+    """Also where it is not worth offering."""
+    with (
+        patch.object(Problem, "gains_by_winograd", False),
+        kernel(model, feeds, "conv", blocked=1, **own) as run,
+    ):
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("filters", "stride", "position"), [(32, 2, [1]), (32, 1, []), (64, 2, [])]
+)
+def test_it_is_offered_where_winograd_saves_little(filters, stride, position, tmp_path):
+    net = Net()
+    y = net.Conv(images(net, "x", 32), noise(filters, 32, 3, 3), strides=[stride] * 2)
+    candidates = offered(net.model(y), net.feeds, "conv", tmp_path, backend_for())
+    algorithms = [dict(candidate.variant)["algorithm"] for candidate in candidates]
+    assert [i for i, name in enumerate(algorithms) if name == "direct"] == position
+
+
 def joined_images(net, channels):
     """One image, or a Concat that may cut blocks, and a function that makes their feeds."""
     names = [f"x{number}" for number in range(len(channels))]
@@ -137,7 +160,7 @@ def test_few_filters_over_blocks(channels, filters, taps, strides, dilations, ti
     x, feeds_of = joined_images(net, channels)
     y = net.Conv(x, weights, noise(filters), strides=strides, dilations=dilations, pads=pads)
     model = net.model(net.Relu(y))
-    with kernel(model, net.feeds, "conv", blocked=1, **knobs(tile)) as run:
+    with over_blocks(model, net.feeds, **knobs(tile)) as run:
         assert_agrees(run, cases(model, feeds_of), TOLERANCE)
 
 
@@ -179,7 +202,7 @@ def test_few_filters_read_slices_and_repeated_pixels_in_runs(isa):
     later = [
         {"coarse": noise(n, 24, h, w), "fine": noise(n, 48, 2 * h, 2 * w)} for n, h, w in sizes
     ]
-    with kernel(model, net.feeds, "conv", isa=isa, algorithm="direct") as run:
+    with over_blocks(model, net.feeds, isa=isa, algorithm="direct") as run:
         assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in later], TOLERANCE)
 
 
@@ -187,5 +210,5 @@ def test_an_infinity_under_few_filters_stays_in_its_window():
     net = Net()
     model = net.model(net.Conv(images(net, "x", 24), noise(24, 24, 3, 3), pads=[1] * 4))
     net.feeds["x"][0, 23, 0, 8] = np.inf
-    with kernel(model, net.feeds, "conv", blocked=1, **knobs((6, 2))) as run:
+    with over_blocks(model, net.feeds, **knobs((6, 2))) as run:
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)

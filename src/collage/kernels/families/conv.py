@@ -235,7 +235,7 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     call = partial(_call, region, target=target)
     is_in_blocks = columns or follows_convolution(region.graph, node)
     if is_in_blocks and (in_place := supported(promising_direct(problem, columns, isa), call)):
-        kinds.insert(0 if problem.suits_direct or not columns else 1, in_place)
+        kinds.insert(1 if columns else 0, in_place)
     return interleaved(kinds, call)
 
 

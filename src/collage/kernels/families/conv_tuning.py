@@ -56,7 +56,6 @@ _ANY_TILE = {"late": 0, "rows": 1, "vectors": 1, "units": 1}  # where only the a
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
 _FILTERS_TO_PAIR = 96
 _DIRECT_FILTERS, _DIRECT_PLAIN_COLUMNS = 48, 16  # at most, for a blocked output and a plain one
-_DIRECT_CHANNELS = 24  # up to which Winograd's transforms cost more than they save
 _DIRECT_RUN = 64  # pixels
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
 _FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
@@ -76,8 +75,9 @@ class Problem:
         return self.filters * prod(window.stride for window in self.windows if window.transposed)
 
     @property
-    def suits_direct(self) -> bool:
-        return self.channels <= _DIRECT_CHANNELS or all(w.stride > 1 for w in self.windows)
+    def gains_by_winograd(self) -> bool:
+        """Much, that is. A stride leaves each of its phases only some of the taps."""
+        return any(window.taps > 2 * window.stride for window in self.windows)
 
     def merged_groups(self, lanes: int) -> int:
         """Groups narrower than a vector are merged, with zeros between them."""
@@ -131,6 +131,8 @@ def promising_direct(problem: Problem, blocked_filters: int, isa: Isa) -> list[K
     """Over blocks, where the filters are too few to pay for transforming or packing the input."""
     columns = blocked_filters or round_up(problem.columns, isa.lanes)
     if columns > (_DIRECT_FILTERS if blocked_filters else _DIRECT_PLAIN_COLUMNS):
+        return []
+    if blocked_filters and problem.gains_by_winograd:
         return []
     widths = range(1, 5) if blocked_filters else [columns // isa.lanes]
     tile = direct_tile(columns, problem.output[-1], isa, widths)
