@@ -82,6 +82,10 @@ def integers(b: Builder, value: int) -> Expr:
     return tirx.Broadcast(tirx.const(value, "int32"), b.lanes)
 
 
+def shorts(b: Builder, value: int) -> Expr:
+    return tirx.Broadcast(tirx.const(value, "int16"), 2 * b.lanes)
+
+
 def bits_of(b: Builder, x: Expr) -> Expr:
     return tirx.reinterpret(f"int32x{b.lanes}", x)
 

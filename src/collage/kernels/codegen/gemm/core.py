@@ -126,30 +126,29 @@ class Gemm:
             if isinstance(sink, BoundRowSink):
                 self._pipeline(b, share, macro_kernel.rounded(rows, is_new), sink, is_new)
                 continue
-            for own, rounded in self._ways(b, macro_kernel, rows, is_new):
+            for own, rounded, widens in self._ways(b, macro_kernel, rows, is_new):
                 with b.loop(*share.chunks) as chunk:
                     sums = sink.sums(share, rows, chunk)
                     for panels in self._panels(b, share.batch, chunk):
-                        own.multiply(rounded, self._as_multiplied(own, panels, chunk), sums)
+                        right = self._widened(b, panels, chunk) if widens else panels
+                        own.multiply(rounded, right, sums)
                     sink.finish(share, rows, chunk)
         sink.check()
 
     def _ways(
         self, b: Builder, usual: MacroKernel, rows: Rows, is_new: Expr
-    ) -> Iterator[tuple[MacroKernel, Rows]]:
-        """Yields each, with the rows as it takes them, inside the branch that takes it."""
+    ) -> Iterator[tuple[MacroKernel, Rows, bool]]:
+        """Yields each inside its branch, with the rows as it takes them and whether it widens."""
         with b.when(rows.count < FEWEST_ROWS) if self.wide else nullcontext():
-            yield usual, usual.rounded(rows, is_new)
+            yield usual, usual.rounded(rows, is_new), False
         if self.wide:
             with b.otherwise():
                 wide = MacroKernel(b, self.wide, self.tile)
-                yield wide, wide.rounded(replace(rows, may_be_few=False), is_new)
+                yield wide, wide.rounded(replace(rows, may_be_few=False), is_new), True
 
-    def _as_multiplied(self, way: MacroKernel, panels: Panels, chunk: Expr) -> Panels:
-        if way.micro_kernel is not self.wide:
-            return panels
-        first_column = self.first_vector(chunk) * way.b.lanes
-        return widened(way.b, self.micro_kernel, panels, self.weights.depth, first_column)
+    def _widened(self, b: Builder, panels: Panels, chunk: Expr) -> Panels:
+        first_column = self.first_vector(chunk) * b.lanes
+        return widened(b, self.micro_kernel, panels, self.weights.depth, first_column)
 
     def _pipeline(
         self, b: Builder, share: Share, rows: Rows, sink: BoundRowSink, is_new: Expr

@@ -34,6 +34,7 @@ from collage.kernels.codegen.vector import (
     peak,
     reduced,
     select,
+    shorts,
     shuffle,
     splat,
     total,
@@ -144,7 +145,7 @@ class GroupedUnit(VectorUnit):
         vectors, is_deep = range(work.tile.vectors), self._together == _WORDS
         words = range(1 if is_deep else min(self._together, 2))
         with b.loop(self.group // RUN) as run:
-            parts = {cell: b.variable(_no_shorts(b)) for cell in sums}
+            parts = {cell: b.variable(shorts(b, 0)) for cell in sums}
             with b.loop(_WORDS // len(words)) as step:
                 first = b.let(run * _WORDS + step * len(words))
                 lines = [codes + (first + i) * len(vectors) * b.lanes for i in words]
@@ -154,7 +155,7 @@ class GroupedUnit(VectorUnit):
                         b.let(broadcast(b, left[row * work.strides[0] + first + i])) for i in words
                     ]
                     for v in vectors:
-                        part = parts[row, v].get() if is_deep else _no_shorts(b)
+                        part = parts[row, v].get() if is_deep else shorts(b, 0)
                         for own, x in zip(weights[v], xs, strict=True):
                             part = b.let(self.multiply_add(b, own, x, part))
                         if is_deep:
@@ -170,7 +171,7 @@ class GroupedUnit(VectorUnit):
         tile, width, together = work.tile, work.tile.vectors * b.lanes, self._together
         with b.loop(self.group // RUN) as run:
             for first in range(0, _WORDS, together):
-                parts = {cell: b.variable(_no_shorts(b)) for cell in sums} if self.widen else sums
+                parts = {cell: b.variable(shorts(b, 0)) for cell in sums} if self.widen else sums
                 for word in range(first, first + together):
                     starts_ = (
                         lines + run * self.bits * width + v * b.lanes for v in range(tile.vectors)
@@ -238,10 +239,6 @@ class GroupedUnit(VectorUnit):
         for number, fact in enumerate(facts):
             target[self.group // 4 + number] = tirx.reinterpret("int8x4", first_lane(b, fact))
         return sum(sizes[1:], sizes[0])
-
-
-def _no_shorts(b: Builder) -> Expr:
-    return tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
 
 
 def _conditioned(b: Builder, floats: list[Expr], depths: list[Expr]) -> list[Expr]:

@@ -213,8 +213,8 @@ class MacroKernel:
     ) -> Iterator[_Piece]:
         """Yields a stored piece, or in a loop the planes that a transform makes of it."""
         b, transform, width = self.b, panels.transform, panels.vectors * self.b.lanes
-        if panels.narrow:
-            following = panels.narrow.widen(panels.start, first * steps, iterations * steps)
+        if panels.to_widen:
+            following = panels.to_widen.widen(panels.start, first * steps, iterations * steps)
             yield _Piece(stored, first, iterations, panels.start, following)
             return
         line_words = width * (transform.taps if transform else self.unit.parts)
@@ -264,7 +264,7 @@ class MacroKernel:
         if not schedule.fetching_tiles:
             return lambda iteration: None
         stored = transform.taps / transform.size if transform else self.unit.parts
-        stored = panels.narrow.words_a_float if panels.narrow else stored
+        stored = panels.to_widen.words_a_float if panels.to_widen else stored
         words, line = ceil(steps * panels.vectors * b.lanes * stored), piece.following.line
         lines = ceil_div(words, line * schedule.fetching_tiles)
         share = b.let(least(lines * line, divide_up(words, groups)))

@@ -91,7 +91,7 @@ class Panels:
     # If the planes are made at run time, its taps take the place of the parts.
     transform: Transform | None = None
     scales: Pointer | None = None  # of scaled codes, as [panel][plane][fact][a tile's width]
-    narrow: Narrow | None = None  # With one, `start` is only room for a piece of it.
+    to_widen: Narrow | None = None  # With one, `start` is only room for a piece of it.
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from collage.kernels.codegen.vector import (
     from_bits,
     integers,
     reinterpreted,
+    shorts,
     shuffle,
     splat,
     unary,
@@ -161,17 +162,16 @@ def _pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
     return b.intrinsic(_PAIRS[b.lanes], f"int32x{b.lanes}", x, weights) + sums
 
 
-def _add_pairs(b: Builder, x: Expr, weights: Expr, shorts: Expr) -> Expr:
-    return b.intrinsic(_SATURATING_PAIRS[b.lanes], f"int16x{2 * b.lanes}", x, weights) + shorts
+def _add_pairs(b: Builder, x: Expr, weights: Expr, parts: Expr) -> Expr:
+    return b.intrinsic(_SATURATING_PAIRS[b.lanes], f"int16x{2 * b.lanes}", x, weights) + parts
 
 
-def _widen(b: Builder, shorts: Expr, sums: Expr) -> Expr:
-    return _pairs(b, shorts, tirx.Broadcast(tirx.const(1, "int16"), 2 * b.lanes), sums)
+def _widen(b: Builder, parts: Expr, sums: Expr) -> Expr:
+    return _pairs(b, parts, shorts(b, 1), sums)
 
 
 def _saturating_pairs(b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:
-    zeros = tirx.Broadcast(tirx.const(0, "int16"), 2 * b.lanes)
-    return _widen(b, _add_pairs(b, x, weights, zeros), sums)
+    return _widen(b, _add_pairs(b, x, weights, shorts(b, 0)), sums)
 
 
 def _dot(instruction: str, b: Builder, x: Expr, weights: Expr, sums: Expr) -> Expr:

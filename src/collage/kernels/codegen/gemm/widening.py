@@ -25,7 +25,7 @@ def widened(
     room = b.allocate("float32", (panel.schedule.piece + b.lanes) * panel.vectors * b.lanes)
     narrow = _NarrowPanel(b, micro_kernel, panel.start, panel.vectors, first_column)
     scales = b.tensor("scales").at(first_column * COLUMN_FACTS) if b.has("scales") else None
-    return replace(panel, start=room, depth=depth, scales=scales, narrow=narrow)
+    return replace(panel, start=room, depth=depth, scales=scales, to_widen=narrow)
 
 
 @dataclass(frozen=True)
