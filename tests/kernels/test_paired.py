@@ -103,6 +103,19 @@ def test_it_is_offered_for_convolutions_of_many_channels(wide, tmp_path):
     assert "paired" not in names(32)
 
 
+def test_a_strided_layer_too_large_to_transform_is_paired_as_it_is(wide, tmp_path):
+    net = Net()
+    x = net.input("x", noise(1, 512, 8, 8))
+    model = net.model(net.Conv(x, noise(384, 512, 3, 3), strides=[2, 2], pads=[1] * 4))
+    variants = [
+        dict(c.variant) for c in offered(model, net.feeds, "conv", tmp_path, backend_for(wide))
+    ]
+    index = [own["micro_kernel"] for own in variants].index("paired")
+    assert variants[index]["tile"] == "1/1,1/1"
+    with kernel(model, net.feeds, "conv", index, wide) as run:
+        assert_agrees(run, [(net.feeds, reference(model, net.feeds))], TOLERANCE)
+
+
 @ALGORITHMS
 def test_pointwise_convolution(algorithm):
     isa = "avx2" if backend_for().target.instructions.lanes == 8 else "avx512vnni"

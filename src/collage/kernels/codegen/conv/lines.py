@@ -36,6 +36,7 @@ def can_round_lines(layout: Layout, micro: MicroKernel) -> bool:
     are_neighbours = offsets[-1] - offsets[0] == len(offsets) - 1
     return (
         micro.rounds_rows
+        and not micro.is_paired  # Its rows have a sum over all their taps.
         and layout.positions == 1
         and len(offsets) > layout.last.step
         and layout.source_pitch % layout.lanes == 0
