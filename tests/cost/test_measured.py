@@ -179,6 +179,30 @@ def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(
     assert measured("Floor Ceil", [0.95, 0.05]) == [True, False]
 
 
+@pytest.mark.parametrize("is_best", [True, False])
+def test_a_kind_that_wins_on_a_heavy_layer_jumps_the_queue_on_light_ones(
+    is_best, tmp_path, monkeypatch
+):
+    graph, feeds = chain_of(["Sin", "Cos", "Tanh", "Erf", "Abs", "Neg", "Relu"], tmp_path)
+    host_seconds, names = [0.94, *[0.01] * 6], ("first", "second", "third", "late")
+    ratios = dict.fromkeys(names, 0.6) | {"late": 0.5 if is_best else 0.7}
+    kinds = [(("algorithm", name), ("rank", rank)) for rank, name in enumerate(names)]
+    kernels = [on_tvm(graph, i, kind) for i in range(len(host_seconds)) for kind in kinds]
+
+    def trial(entries):
+        placed = (c for own, _ in entries for c in own)
+        return [
+            (c, Seconds(ratios[c.variant[0][1]] * host_seconds[c.region.first])) for c in placed
+        ]
+
+    with estimator_for(graph, feeds, budget=600) as estimator:
+        estimator._trials.host_seconds = host_seconds
+        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
+        monkeypatch.setattr(estimator._trials, "_trial", trial)
+        costs = dict(estimator.estimate(kernels))
+    assert [isinstance(costs[c], Seconds) for c in kernels[3::4]] == [True, *[is_best] * 6]
+
+
 @pytest.mark.parametrize(
     ("kernel_price", "untried", "is_measured"),
     [(0.5, 0.01, False), (0.95, 0.01, True), (0.5, 0.3, True)],

@@ -34,9 +34,9 @@ _RUNG_LEAD = 1.15
 # sizes of a kind for the second.
 _FAR_BEHIND, _BEHIND = 1.3, 1.1
 # What measuring a kernel is expected to save of its layer's time: as the first of its precision,
-# and as another variant, less for the later ones. A trial takes seconds, so its layers must promise
-# a share of the whole.
-_FIRST_GAIN, _FURTHER_GAIN, _WORTH_A_TRIAL = 0.3, 0.03, 0.004
+# as the first of a kind that mostly wins, and as another variant, less for the later ones.
+_FIRST_GAIN, _FAVOURITE_GAIN, _FURTHER_GAIN = 0.3, 0.12, 0.03
+_WORTH_A_TRIAL = 0.004  # of the whole, which its layers must promise, as it takes seconds
 _USUAL_TRIAL = 4.0  # seconds. A longer one must promise more.
 _PLAYOFFS = 2
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
@@ -80,7 +80,7 @@ class MeasuredEstimator:
         # The likeliest gains come first. One trial prices kernels all over the model.
         for candidate, cost in chain(
             self._time_largest(on_devices),
-            self._time_kernels(sorted(kernels, key=lambda instances: self._rank(instances[0]))),
+            self._time_kernels(kernels),
             self._play_off(kernels),
             self._time_largest([each for each in largest if each not in on_devices]),
             self._time_engines(others),
@@ -145,7 +145,7 @@ class MeasuredEstimator:
     def _skipped(self, instances: Instances, enclosing: Mapping[object, int]) -> Unknown | None:
         """The budget goes where the time is, and where a kernel has a chance."""
         first, share = instances[0], self._share(instances)
-        rank, rivals = self._rank(first), self._by_region[first.region]
+        rank, rivals = self._turn(first), self._by_region[first.region]
         if share < _KERNEL_SHARES[: rank + bool(first.rung) + 1][-1]:
             return _TOO_SMALL
         if rank and self._is_outclassed(first, rank):
@@ -203,32 +203,57 @@ class MeasuredEstimator:
             self._ranks[candidate.key] = alike.index(candidate.variant)
         return self._ranks[candidate.key]
 
+    def _is_favourite(self, candidate: Candidate) -> bool:
+        """Whether its kind mostly wins on this CPU, and has yet to be tried on this layer."""
+        tried = map(Kind.of, self._by_region[candidate.region])
+        return self._standings.mostly_wins(candidate) and Kind.of(candidate) not in tried
+
+    def _turn(self, candidate: Candidate) -> int:
+        """A layer that occurs once gets few trials, so a favourite comes second at the latest."""
+        rank = self._rank(candidate)
+        return 1 if rank and self._is_favourite(candidate) else rank
+
+    def _order(self, instances: Instances) -> tuple[int, bool, int]:
+        first = instances[0]
+        return self._turn(first), not self._is_favourite(first), self._rank(first)
+
     def _time_kernels(self, pending: list[Instances]) -> Priced:
         """Each trial swaps in all that fit: a repeated layer tries several variants at once."""
         enclosing: dict[object, int] = defaultdict(int)  # the largest region with a work, by kind
         for c in chain(*pending):
             for key in ((c.rung, c.label, (c.backend, index)) for index in c.region.indices):
                 enclosing[key] = max(enclosing[key], len(c.region))
-        while pending and self._trials.has_time():
+        small: list[Instances] = []  # They wait, as their kind may become a favourite.
+        while (pending or small) and self._trials.has_time():
             self._count_standings()
-            skipped = [self._skipped(instances, enclosing) for instances in pending]
-            for instances, cost in zip(pending, skipped, strict=True):
-                yield from priced_alike(instances, cost) if cost else ()
-            pending = [each for each, cost in zip(pending, skipped, strict=True) if not cost]
-            if self._ratios and not self._is_worth_a_trial(pending):
-                yield from priced_alike(list(chain(*pending)), _TOO_SMALL)
-                return
+            waiting, pending, small = sorted(pending + small, key=self._order), [], []
+            for instances in waiting:
+                if not (cost := self._skipped(instances, enclosing)):
+                    pending.append(instances)
+                elif cost is _TOO_SMALL:
+                    small.append(instances)
+                else:
+                    yield from priced_alike(instances, cost)
+            if not pending or (self._ratios and not self._is_worth_a_trial(pending)):
+                small, pending = small + pending, []
+                break
             priced, pending = self._trials.next_kernels(pending, "Measuring kernels")
             yield from priced
-        for instances in pending:
-            yield from priced_alike(instances, OUT_OF_BUDGET)
+        yield from priced_alike(list(chain(*small)), _TOO_SMALL)
+        yield from priced_alike(list(chain(*pending)), OUT_OF_BUDGET)
+
+    def _expected_gain(self, candidate: Candidate) -> float:
+        rank = 1 if candidate in self._ratios else self._rank(candidate)
+        if not rank:
+            return _FIRST_GAIN
+        return (
+            _FAVOURITE_GAIN if self._is_favourite(candidate) else _FURTHER_GAIN / max(rank / 2, 1)
+        )
 
     def _is_worth_a_trial(self, pending: Iterable[Instances]) -> bool:
         gains: dict[Work, float] = defaultdict(float)
         for candidate in chain(*pending):
-            rank = 1 if candidate in self._ratios else self._rank(candidate)
-            gain = _FURTHER_GAIN / max(rank / 2, 1) if rank else _FIRST_GAIN
-            gain *= self._share([candidate])
+            gain = self._expected_gain(candidate) * self._share([candidate])
             gains[_work(candidate)] = max(gains[_work(candidate)], gain)
         return sum(gains.values()) >= _WORTH_A_TRIAL * max(self._trials.longest / _USUAL_TRIAL, 1)
 

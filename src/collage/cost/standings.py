@@ -51,6 +51,10 @@ class Standings:
         contests, wins = self._tally(Kind.of(kernel))
         return contests >= _CONTESTS_A_WIN * (wins + 1)
 
+    def mostly_wins(self, kernel: Candidate) -> bool:
+        contests, wins = self._tally(Kind.of(kernel))
+        return 2 * wins > contests
+
     def keep(self) -> None:
         for kind in self._contests:
             subject = " ".join([kind.backend, kind.label, *(f"{k}={v}" for k, v in kind.knobs)])
