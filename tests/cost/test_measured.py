@@ -203,6 +203,33 @@ def test_a_kind_that_wins_on_a_heavy_layer_jumps_the_queue_on_light_ones(
     assert [isinstance(costs[c], Seconds) for c in kernels[3::4]] == [True, *[is_best] * 6]
 
 
+@pytest.mark.parametrize("has_rival", [True, False])
+def test_a_layer_is_tuned_alone_too_where_another_may_take_their_sum(
+    has_rival, tmp_path, monkeypatch
+):
+    net = Net()
+    x = net.input("x", noise(8, 16))
+    model = net.model(net.Add(net.MatMul(x, noise(16, 16)), net.MatMul(net.Relu(x), noise(16, 16))))
+    graph = graph_of(model, net.feeds, tmp_path)
+    own, other, add = (node.index for node in graph.nodes if node.op != "Relu")
+    regions = [[own], [own, add], *[[other, add]] * has_rival]
+    kernels = [
+        Candidate(Region.of(graph, indices), "tvm", "product", (("rank", rank),))
+        for indices in regions
+        for rank in range(2)
+    ]
+
+    def trial(entries):
+        return [(c, Seconds(0.5)) for each, _ in entries for c in each]
+
+    with estimator_for(graph, net.feeds, budget=600) as estimator:
+        estimator._trials.host_seconds = [1.0] * len(graph.nodes)
+        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
+        monkeypatch.setattr(estimator._trials, "_trial", trial)
+        costs = dict(estimator.estimate(kernels))
+    assert [isinstance(costs[c], Seconds) for c in kernels[:4]] == [True, has_rival, True, True]
+
+
 @pytest.mark.parametrize(
     ("kernel_price", "untried", "is_measured"),
     [(0.5, 0.01, False), (0.95, 0.01, True), (0.5, 0.3, True)],

@@ -219,10 +219,7 @@ class MeasuredEstimator:
 
     def _time_kernels(self, pending: list[Instances]) -> Priced:
         """Each trial swaps in all that fit: a repeated layer tries several variants at once."""
-        enclosing: dict[object, int] = defaultdict(int)  # the largest region with a work, by kind
-        for c in chain(*pending):
-            for key in ((c.rung, c.label, (c.backend, index)) for index in c.region.indices):
-                enclosing[key] = max(enclosing[key], len(c.region))
+        enclosing = _largest_uncontested(list(chain(*pending)))
         small: list[Instances] = []  # They wait, as their kind may become a favourite.
         while (pending or small) and self._trials.has_time():
             self._count_standings()
@@ -267,6 +264,23 @@ class MeasuredEstimator:
                     pending, "Measuring the best kernels again"
                 )
                 yield from priced
+
+
+def _largest_uncontested(kernels: Sequence[Candidate]) -> Mapping[object, int]:
+    """The size of the largest region with each work, by rung and family.
+
+    Where two layers can take in one node, such as their sum, one of them must do without it.
+    """
+    claims: dict[object, set[Work]] = defaultdict(set)
+    for c, work in zip(kernels, map(_work, kernels), strict=True):
+        for index in c.region.indices:
+            claims[c.rung, c.label, (c.backend, index)].add(work)
+    sizes: dict[object, int] = defaultdict(int)
+    for c in kernels:
+        keys = [(c.rung, c.label, (c.backend, index)) for index in c.region.indices]
+        if all(len(claims[key]) == 1 for key in keys):
+            sizes |= {key: max(sizes[key], len(c.region)) for key in keys}
+    return sizes
 
 
 def _is_alike(one: Candidate, other: Candidate) -> bool:
