@@ -63,6 +63,9 @@ def measure(
         options += ["--backends", ",".join(BACKENDS)]
         cold, report = command("optimize", *options, "-o", bundles[COLLAGE])
         plan = read_plan(bundles[COLLAGE] / "plan.json")
+        for refusal in plan.refused:  # The host stands in for these, so only the speed shows them.
+            if refusal.kind == "failed":
+                print(f"{entry.name}: {refusal.backend} failed: {refusal.reason}", flush=True)
         host = next(entry for entry in report["engines"] if entry["name"] == "ort")
         row = {
             "weights": entry.weights,
