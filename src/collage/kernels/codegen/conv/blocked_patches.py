@@ -14,18 +14,10 @@ from math import gcd, prod
 
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.conv.axis import Axis
+from collage.kernels.codegen.conv.inputs import copy_line
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
-from collage.kernels.codegen.indices import (
-    Expr,
-    choose,
-    divide,
-    divide_up,
-    is_within,
-    least,
-    most,
-    pick,
-)
+from collage.kernels.codegen.indices import Expr, divide, divide_up, is_within, pick
 from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.direct import Pixels
 from collage.kernels.codegen.vector import splat
@@ -132,13 +124,12 @@ class _BoundBlockedPatches:
         self, line: Pointer, shift: Expr, is_real: Expr, left: Expr, columns: Expr, into: Pointer
     ) -> None:
         b = self.b
-        low = b.let(least(columns, most(0, 0 - left)))
-        high = b.let(choose(is_real, most(low, least(columns, self.sizes[1] - left)), low))
-        with b.loop(low, high) as column:
-            (into + column * b.lanes).store((line + ((left + column) >> shift) * b.lanes).load())
-        with b.loop(columns - (high - low)) as blank:
-            column = choose(blank < low, blank, blank + high - low)
-            (into + column * b.lanes).store(splat(b, 0.0))
+        copy_line(
+            b,
+            lambda column: (line + ((left + column) >> shift) * b.lanes).load(),
+            lambda column: into + column * b.lanes,
+            *(left, columns, self.sizes[1], is_real, splat(b, 0.0)),
+        )
 
     def _fetcher(self, image: Expr, top: Expr, left: Expr) -> Callable[[Expr, Expr], None]:
         """For the lines that are new to the next run. The iterations take them in turns."""

@@ -42,6 +42,25 @@ _COLUMNS_AHEAD = 6  # that are prefetched
 Row = Callable[[Expr], Pointer]  # of a stage: the place of each column
 
 
+def copy_line(
+    b: Builder,
+    read: Callable[[Expr], Expr],
+    row: Row,
+    first: Expr,
+    columns: Expr,
+    width: Expr,
+    inside: Expr,
+    padding: Expr,
+) -> None:
+    """So many columns from the image's `first` on, which is where `read` and `row` count from."""
+    low = b.let(least(columns, most(0, 0 - first)))
+    high = b.let(choose(inside, most(low, least(columns, width - first)), low))
+    with b.loop(low, high) as column:
+        row(column).store(read(column))
+    with b.loop(columns - (high - low)) as blank:
+        row(choose(blank < low, blank, blank + high - low)).store(padding)
+
+
 @dataclass(frozen=True)
 class Input:
     layout: Layout
@@ -173,12 +192,7 @@ class BoundInput:
         b, first = self.b, self._first_column(run)
         channel, place, inside = self._input_row(run, source, position)
         read = self._pixel_reader(run, channel, place, first)
-        low = b.let(least(columns, most(0, 0 - first)))
-        high = b.let(choose(inside, most(low, least(columns, self.sizes[-1] - first)), low))
-        with b.loop(low, high) as column:
-            row(column).store(read(column))
-        with b.loop(columns - (high - low)) as blank:
-            row(choose(blank < low, blank, blank + high - low)).store(self._padding())
+        copy_line(b, read, row, first, columns, self.sizes[-1], inside, self._padding())
 
     def _transpose_rows(
         self, run: Run, source: Expr, position: Expr, row: Row, columns: Expr
