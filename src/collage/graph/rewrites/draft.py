@@ -20,7 +20,7 @@ Nodes = list[onnx.NodeProto]
 
 class Draft:
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        self.model, self._folder, self._weights = (
+        self.model, self.folder, self._weights = (
             deepcopy(model),
             folder,
             WeightFile(folder / WEIGHTS),
@@ -31,8 +31,8 @@ class Draft:
         self._infer()
 
     def _infer(self) -> None:
-        self.types = inferred_types(without_declared_sizes(self.model), self._folder)
-        self.values: Mapping[str, Value] = values_of(self.model, self.types, self._folder)
+        self.types = inferred_types(without_declared_sizes(self.model), self.folder)
+        self.values: Mapping[str, Value] = values_of(self.model, self.types, self.folder)
         self.returned = [output.name for output in self.model.graph.output]
 
     @property
@@ -52,7 +52,7 @@ class Draft:
             return False
         replace_all(graph.node, nodes)
         if fold:
-            fold_constants(self.model, self._folder, self._weights)
+            fold_constants(self.model, self.folder, self._weights)
         drop_unused(graph)
         self.is_changed = True
         self._infer()

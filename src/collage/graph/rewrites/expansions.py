@@ -4,6 +4,7 @@ Only the usual forms are taken apart: in float32, and ONNX Runtime's without pas
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from collage.graph.fused import mark
 from collage.graph.graph import op_of
+from collage.graph.host import literal_session
 from collage.graph.rewrites.draft import Draft, Nodes
 from collage.runtime import ort
 
@@ -230,13 +232,14 @@ def _short_time_fourier(e: _Expansion) -> None:
     _need((window or length) and tuple(e.dims(signal)[2:]) in ((), (1,)))
     taper = e.array(window) if window else np.ones(e.array(length).item())
     _need(0 < (size := len(taper)) <= _LONGEST_FRAME)
-    filters = _impulse_responses(taper, e.attributes.get("onesided", 1)).reshape(size, 1, -1).T
+    responses = _impulse_responses(taper, e.attributes.get("onesided", 1), e.draft.folder)
+    filters = responses.reshape(size, 1, -1).T
     spectra = e("Conv", e("Reshape", signal, [0, 1, -1]), filters, strides=[e.array(step).item()])
     frames = e("Transpose", spectra, perm=(0, 2, 1))
     e("Reshape", frames, [0, 0, len(filters) // 2, 2], output=e.node.output[0])
 
 
-def _impulse_responses(taper: NDArray[Any], onesided: int) -> NDArray[Any]:
+def _impulse_responses(taper: NDArray[Any], onesided: int, folder: Path) -> NDArray[Any]:
     """The host's own. Where a part should be zero, its sign and so a phase follow their errors."""
     arrays = np.eye(len(taper), dtype=np.float32)[..., None], np.array(1), taper.astype(np.float32)
     names = "impulses", "step", "window"
@@ -244,8 +247,7 @@ def _impulse_responses(taper: NDArray[Any], onesided: int) -> NDArray[Any]:
     constants = list(map(numpy_helper.from_array, arrays, names))
     graph = helper.make_graph([node], "stft", [], [onnx.ValueInfoProto(name="spectra")], constants)
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
-    session = ort.HostSession(model.SerializeToString(), ort.session_options(1, optimize=False))
-    return np.asarray(session.run(None, {})[0])
+    return np.asarray(literal_session(model, folder).run(None, {})[0])
 
 
 _EXPANSIONS: Mapping[str, Callable[[_Expansion], None]] = {
