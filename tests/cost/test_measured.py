@@ -37,6 +37,14 @@ def estimator_for(graph, feeds, budget):
         yield MeasuredEstimator(graph, [feeds], runner)
 
 
+def costs_with(trial, kernels, feeds, host_seconds):
+    """What the estimator makes of a made-up trial. The kernels' knob `rank` orders them."""
+    with estimator_for(kernels[0].region.graph, feeds, budget=600) as estimator:
+        estimator._trials.host_seconds, estimator._trials._trial = host_seconds, trial
+        estimator._rank = lambda candidate: dict(candidate.variant)["rank"]
+        return dict(estimator.estimate(kernels))
+
+
 def test_a_repeated_layer_tries_its_variants_in_one_trial(tmp_path):
     graph, _ = chain_of(["Sin"] * 4, tmp_path)
     pending = [[on_tvm(graph, i, (("knob", knob),)) for i in range(4)] for knob in range(5)]
@@ -63,7 +71,7 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
     assert [costs[candidate] for candidate in fast] == [Seconds(0.5)] * 2
 
 
-def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path, monkeypatch):
+def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path):
     graph, feeds = chain_of(["Sin"], tmp_path)
     prices = {"direct": 0.5, "close": 0.54, "far": 0.9}
     names = ["direct", "close", "far", "close", "far"]
@@ -72,11 +80,7 @@ def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path, monke
     def trial(entries):
         return [(c, Seconds(prices[c.variant[0][1]])) for each, _ in entries for c in each]
 
-    with estimator_for(graph, feeds, budget=600) as estimator:
-        estimator._trials.host_seconds = [1.0]
-        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
-        monkeypatch.setattr(estimator._trials, "_trial", trial)
-        costs = dict(estimator.estimate(kernels))
+    costs = costs_with(trial, kernels, feeds, [1.0])
     assert [type(costs[kernel]) for kernel in kernels] == [*[Seconds] * 4, Unknown]
 
 
@@ -153,9 +157,7 @@ def test_the_hosts_fused_and_blocked_nodes_are_traced_to_their_own(tmp_path):
     assert {tuple(sorted(group)) for group in groups} == {(0, 1), (2, 3), (4, 5)}
 
 
-def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(
-    tmp_path, monkeypatch
-):
+def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(tmp_path):
     def measured(ops, host_seconds):
         graph, feeds = chain_of(ops.split(), tmp_path)
         kinds = [
@@ -167,11 +169,7 @@ def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(
             ratios = ((c, 0.5 if c.variant == kinds[0] else 0.6) for own, _ in entries for c in own)
             return [(c, Seconds(ratio * host_seconds[c.region.first])) for c, ratio in ratios]
 
-        with estimator_for(graph, feeds, budget=600) as estimator:
-            estimator._trials.host_seconds = host_seconds
-            monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
-            monkeypatch.setattr(estimator._trials, "_trial", trial)
-            costs = dict(estimator.estimate(kernels))
+        costs = costs_with(trial, kernels, feeds, host_seconds)
         return [isinstance(costs[kernel], Seconds) for kernel in kernels[1::2]]
 
     assert measured("Exp Log", [0.95, 0.05]) == [True, True]
@@ -180,9 +178,7 @@ def test_a_kind_that_keeps_losing_is_spared_on_light_layers_of_the_next_model(
 
 
 @pytest.mark.parametrize("is_best", [True, False])
-def test_a_kind_that_wins_on_a_heavy_layer_jumps_the_queue_on_light_ones(
-    is_best, tmp_path, monkeypatch
-):
+def test_a_kind_that_wins_on_a_heavy_layer_jumps_the_queue_on_light_ones(is_best, tmp_path):
     graph, feeds = chain_of(["Sin", "Cos", "Tanh", "Erf", "Abs", "Neg", "Relu"], tmp_path)
     host_seconds, names = [0.94, *[0.01] * 6], ("first", "second", "third", "late")
     ratios = dict.fromkeys(names, 0.6) | {"late": 0.5 if is_best else 0.7}
@@ -195,18 +191,12 @@ def test_a_kind_that_wins_on_a_heavy_layer_jumps_the_queue_on_light_ones(
             (c, Seconds(ratios[c.variant[0][1]] * host_seconds[c.region.first])) for c in placed
         ]
 
-    with estimator_for(graph, feeds, budget=600) as estimator:
-        estimator._trials.host_seconds = host_seconds
-        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
-        monkeypatch.setattr(estimator._trials, "_trial", trial)
-        costs = dict(estimator.estimate(kernels))
+    costs = costs_with(trial, kernels, feeds, host_seconds)
     assert [isinstance(costs[c], Seconds) for c in kernels[3::4]] == [True, *[is_best] * 6]
 
 
 @pytest.mark.parametrize("has_rival", [True, False])
-def test_a_layer_is_tuned_alone_too_where_another_may_take_their_sum(
-    has_rival, tmp_path, monkeypatch
-):
+def test_a_layer_is_tuned_alone_too_where_another_may_take_their_sum(has_rival, tmp_path):
     net = Net()
     x = net.input("x", noise(8, 16))
     model = net.model(net.Add(net.MatMul(x, noise(16, 16)), net.MatMul(net.Relu(x), noise(16, 16))))
@@ -222,11 +212,7 @@ def test_a_layer_is_tuned_alone_too_where_another_may_take_their_sum(
     def trial(entries):
         return [(c, Seconds(0.5)) for each, _ in entries for c in each]
 
-    with estimator_for(graph, net.feeds, budget=600) as estimator:
-        estimator._trials.host_seconds = [1.0] * len(graph.nodes)
-        monkeypatch.setattr(estimator, "_rank", lambda c: dict(c.variant)["rank"])
-        monkeypatch.setattr(estimator._trials, "_trial", trial)
-        costs = dict(estimator.estimate(kernels))
+    costs = costs_with(trial, kernels, net.feeds, [1.0] * len(graph.nodes))
     assert [isinstance(costs[c], Seconds) for c in kernels[:4]] == [True, has_rival, True, True]
 
 
