@@ -138,7 +138,12 @@ def _sound_draft(model: Model, feeds: ort.Feeds, threads: int) -> Draft | None:
         without_declared_sizes(model.proto), names, [feeds], model.folder, threads
     )
     pairs = (pair for n in names for pair in zip(draft.assumed[n], shapes[n][0], strict=False))
-    return None if any(isinstance(size, int) and size != seen for size, seen in pairs) else draft
+    named: dict[object, int] = {}
+    is_sound = all(
+        seen == (size if isinstance(size, int) else named.setdefault(size, seen))
+        for size, seen in pairs
+    )
+    return draft if is_sound else None
 
 
 def _typed(model: Model, draft: Draft | None) -> tuple[Model, Mapping[str, onnx.TypeProto]]:

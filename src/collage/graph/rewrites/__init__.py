@@ -17,16 +17,17 @@ from collage.graph.rewrites.sizes import fold_sizes, inline_decided_branches
 from collage.graph.rewrites.tied import tie_weights
 
 _MOST_ROUNDS = 6  # What one round folds may prove further sizes.
+_FOLDS = fold_sizes, inline_decided_branches, drop_copies, fold_pads
 
 
 def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
     draft = Draft(model, folder)
     for _ in range(_MOST_ROUNDS):
-        if not draft.apply(fold_sizes) | draft.apply(inline_decided_branches):
+        if not sum(map(draft.apply, _FOLDS)):
             break
-    draft.apply(widen_float16)
-    draft.apply(drop_copies)
-    draft.apply(fold_pads)
+    if draft.apply(widen_float16):
+        draft.apply(drop_copies)
+        draft.apply(fold_pads)
     draft.apply(convolve_before_upsampling)
     draft.apply(tie_weights)
     draft.apply(expand_fused_ops, fold=False)  # An op that lacks a part cannot be fused again.

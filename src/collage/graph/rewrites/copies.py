@@ -10,6 +10,7 @@ from collage.graph.rewrites.draft import Draft, Nodes, rename_reads
 
 _ON_SIZES = frozenset(
     {"Add", "Concat", "Div", "Gather", "Mul", "Shape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
+    | {"Expand", "NonZero", "Range", "Reshape", "Transpose"}
 )
 _MOST_SIZES = 16
 
@@ -19,7 +20,7 @@ def drop_copies(draft: Draft, nodes: Nodes) -> Nodes:
     sizes: dict[object, str] = {}
     for node in nodes:
         rename_reads(node, originals)
-        if op_of(node) in ("Cast", "Identity"):
+        if op_of(node) in ("Cast", "Identity") or _adds_nothing(draft, node):
             source, result = draft.values[node.input[0]], draft.values[node.output[0]]
             # NumPy takes None for float64, so it is tested first.
             if source.dtype is not None and source.dtype == result.dtype:
@@ -29,11 +30,17 @@ def drop_copies(draft: Draft, nodes: Nodes) -> Nodes:
     return nodes
 
 
+def _adds_nothing(draft: Draft, node: onnx.NodeProto) -> bool:
+    neutral = {"Pad": 0, "Tile": 1}.get(op_of(node))
+    if neutral is None or len(node.input) < 2:
+        return op_of(node) == "Concat" and len(node.input) == 1
+    counts = draft.values[node.input[1]]
+    return counts.is_constant and bool(np.all(counts.array() == neutral))
+
+
 def _work_on_sizes(draft: Draft, node: onnx.NodeProto) -> object:
-    """Equal for nodes that give the same few sizes. None for other nodes."""
-    result = draft.values[node.output[0]]
-    shape = result.static_shape
-    if result.dtype != np.int64 or shape is None or prod(shape) > _MOST_SIZES:
+    """Equal for nodes that give the same sizes or indices. None for other nodes."""
+    if draft.values[node.output[0]].dtype != np.int64:
         return None
 
     def operand(name: str) -> object:

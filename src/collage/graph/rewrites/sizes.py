@@ -1,7 +1,7 @@
 """Works out the arithmetic on sizes that the inputs' shapes prove, so that no call repeats it.
 
 Each open size gets a name of its own, as the host does not enforce that two of one name are equal.
-ONNX's inference then shows which sizes stay the same, and lists of sizes may hold such names.
+Inference then shows which sizes stay the same, and lists of sizes may hold such names.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from collage.graph.graph import Value, branch_for, op_of, subgraphs
 from collage.graph.host import replace_all
 from collage.graph.rewrites.draft import Draft, Nodes, rename_reads
+from collage.graph.rewrites.open_sizes import Dims, OpenSizes
 
 Sizes = NDArray[np.object_]  # a scalar or a list, of numbers and names
 
@@ -56,7 +57,7 @@ def _are_numbers(sizes: Sizes) -> bool:
 
 
 def fold_sizes(draft: Draft, nodes: Nodes) -> Nodes:
-    if all(op_of(node) != "Shape" for node in nodes):
+    if all(op_of(node) not in ("Resize", "Shape") for node in nodes):
         return nodes
     folding = _Folding(draft)
     return [own for node in nodes for own in folding.unflattened(node) if not folding.folds(own)]
@@ -64,10 +65,11 @@ def fold_sizes(draft: Draft, nodes: Nodes) -> Nodes:
 
 class _Folding:
     def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+        self._draft, self._open_sizes = draft, OpenSizes()
+        self._first_with: dict[object, str] = {}  # by a list's shape and its sizes
         self._makers = {name: node for node in draft.model.graph.node for name in node.output}
         self._multiplied = {n.input[0] for n in self._makers.values() if op_of(n) == "MatMul"}
-        self._values = {name: _with_names(value) for name, value in draft.values.items()}
+        self._values = {name: _with_own_names(value) for name, value in draft.values.items()}
         small = (
             v for v in draft.values.values() if v.tensor and np.prod(v.tensor.dims) <= _MOST_SIZES
         )
@@ -96,7 +98,7 @@ class _Folding:
         ):
             return [node]
         product = f"{node.output[0]}/product" if bias else node.output[0]
-        self._values[product] = Value(product, self._draft.values[node.output[0]].type)
+        self._values[product] = _with_own_names(Value(product, self._values[node.output[0]].type))
         return [
             helper.make_node("MatMul", [rows.name, weights.name], [product]),
             *(helper.make_node("Add", [product, own.name], node.output) for own in bias),
@@ -111,18 +113,37 @@ class _Folding:
         if op_of(node) == "Shape" and node.input[0] in self._multiplied:
             node.input[0] = self._before_normalization(node.input[0])
         self._infer(node)
-        if op_of(node) in ("Expand", "Reshape", "Shape"):
+        self._follow_open_sizes(node)
+        if op_of(node) in ("Expand", "Reshape", "Resize", "Shape"):
             self._draft.assumed[node.input[0]] = self._values[node.input[0]].dims or ()
-        if op_of(node) in ("Expand", "Reshape"):
-            before, after = (self._values[name].dims for name in (node.input[0], node.output[0]))
+        for name in self._kept_inputs(node):
+            before, after = (self._values[own].dims for own in (name, node.output[0]))
             if before is not None and before == after:
-                node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
+                node.CopyFrom(helper.make_node("Identity", [name], node.output))
         if (sizes := self._evaluate(node)) is None:
             return False
         self._sizes[name := node.output[0]] = sizes
         if is_constant := _are_numbers(sizes) and name not in self._draft.returned:
             self._add_constant(name, sizes)
+        elif (first := self._first_with.setdefault((sizes.shape, *sizes.flat), name)) != name:
+            node.CopyFrom(helper.make_node("Identity", [first], node.output))
         return is_constant
+
+    def _kept_inputs(self, node: onnx.NodeProto) -> list[str]:
+        """Those that are its result, if that has their shape."""
+        if op_of(node) == "Add":
+            left, right = node.input
+            return [own for own, other in [(left, right), (right, left)] if self._is_zeros(other)]
+        if op_of(node) == "Resize":
+            shifts = any(attribute.s.startswith(b"tf_") for attribute in node.attribute)
+            return node.input[:1] if any(node.input[3:]) and not shifts else []
+        return node.input[:1] if op_of(node) in ("Expand", "Reshape") else []
+
+    def _is_zeros(self, name: str) -> bool:
+        node = self._makers.get(name)
+        if not (node and op_of(node) == "ConstantOfShape"):
+            return False
+        return not any(numpy_helper.to_array(fill.t).any() for fill in node.attribute)
 
     def _add_constant(self, name: str, sizes: NDArray[Any]) -> None:
         array = sizes.astype(np.int64)
@@ -136,7 +157,8 @@ class _Folding:
         return node if node and op_of(node) == op and len(node.input) == 2 else None
 
     def _listed(self, name: str) -> list[Any]:
-        return list(self._sizes.get(name, np.array([])).flat)
+        sizes = self._sizes.get(name, np.array([]))
+        return [size if isinstance(size, str) else int(size) for size in sizes.flat]
 
     def _before_normalization(self, name: str) -> str:
         """A product can take in a normalisation only if no Shape asks for its result."""
@@ -196,7 +218,13 @@ class _Folding:
             schema = onnx.defs.get_schema(node.op_type, self._draft.opsets[""])
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants)
             for name in filter(None, found):
-                self._values[name] = _with_names(self._values[name], Value(name, found[name]))
+                self._values[name] = _with_names(self._values[name], Value(name, found[name]).dims)
+
+    def _follow_open_sizes(self, node: onnx.NodeProto) -> None:
+        shapes = [self._values[name].dims if name else None for name in node.input]
+        lists = [self._listed(name) if name in self._sizes else None for name in node.input]
+        if (dims := self._open_sizes.dims(node, shapes, lists)) is not None:
+            self._values[node.output[0]] = _with_names(self._values[node.output[0]], dims)
 
     def _evaluate(self, node: onnx.NodeProto) -> Sizes | None:
         op, result = op_of(node), self._values.get(node.output[0])
@@ -215,15 +243,23 @@ class _Folding:
         return sizes if found is not None and sizes.shape == result.static_shape else None
 
 
-def _with_names(value: Value, inferred: Value | None = None) -> Value:
-    """Its proven sizes, and for the others what inference has found or a new name."""
-    found = inferred.dims if inferred else None
+def _with_own_names(value: Value) -> Value:
+    own = [f"{value.name}#{axis}" for axis in range(len(value.dims or ()))]
+    return _with_names(value, own) if own else value
+
+
+def _with_names(value: Value, found: Dims | None = None) -> Value:
+    """Its proven sizes, and for the others what inference has found, or else a name."""
     dims = value.dims if value.dims is not None or found is None else (None,) * len(found)
     if dims is None:
         return value
     found = found if found is not None and len(found) == len(dims) else (None,) * len(dims)
     named = [
-        size if isinstance(size, int) else f"{value.name}#{axis}" if other is None else other
+        size
+        if isinstance(size, int)
+        else other
+        if other is not None
+        else size or f"{value.name}#{axis}"
         for axis, (size, other) in enumerate(zip(dims, found, strict=True))
     ]
     return Value(value.name, helper.make_tensor_type_proto(value.type.tensor_type.elem_type, named))
