@@ -148,8 +148,9 @@ def _packed_variants(node: Node, isa: Isa) -> list[Knobs]:
         variants.insert(0, narrow := other(FLOAT24))
     if narrow and paired and size.rows >= FEWEST_ROWS:
         knobs = variant("packed", _WIDENED_BLOCKS, 0, paired)
-        own = {"algorithm": "widened_pairs", "micro_kernel": narrow["micro_kernel"]}
-        variants.insert(1, {**knobs, **own})
+        tile = paired.unit.tiles(isa)[-1]  # A step streams the widest panels fastest.
+        own = core_knobs("widened_pairs", micro_kernels(isa)[narrow["micro_kernel"]], tile)
+        variants.insert(1, {**own, "block": round_up(knobs["block"], tile.rows)})
     return variants
 
 

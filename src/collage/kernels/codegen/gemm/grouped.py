@@ -170,13 +170,13 @@ class GroupedUnit(VectorUnit):
     ) -> None:
         tile, width, together = work.tile, work.tile.vectors * b.lanes, self._together
         with b.loop(self.group // RUN) as run:
+            start, share = lines + run * self.bits * width, self.bits * width // _WORDS
             for first in range(0, _WORDS, together):
                 parts = {cell: b.variable(shorts(b, 0)) for cell in sums} if self.widen else sums
                 for word in range(first, first + together):
-                    starts_ = (
-                        lines + run * self.bits * width + v * b.lanes for v in range(tile.vectors)
-                    )
-                    codes = [self._codes(b, start, width, word) for start in starts_]
+                    work.fetch_ahead(start, word * share, (word + 1) * share)
+                    columns = range(0, width, b.lanes)
+                    codes = [self._codes(b, start + column, width, word) for column in columns]
                     for row in range(tile.rows):
                         x = b.let(broadcast(b, left[row * work.strides[0] + run * _WORDS + word]))
                         for v, own in enumerate(codes):

@@ -31,7 +31,7 @@ from collage.kernels.codegen.vector import transpose
 from collage.kernels.sizes import LINE, ceil_div, padded_stride, round_up
 
 # A core with narrow vectors has fewer misses in flight, and is slowed by asking for more. Weights
-# in groups are asked for in bursts, which need the longer lead on any core.
+# in groups need the longer lead on any core.
 _LINES_AHEAD, _FEWER_LINES_AHEAD = 64, 24
 _ROWS_AHEAD = 4  # that are prefetched while a matrix is packed
 _MOST_UNROLLED_LINES = 31  # of prefetches. More are a loop, which fetches just the tile's share.
@@ -142,6 +142,7 @@ class MacroKernel:
             results, unpacked = sums.plane(piece.plane).hoisted(), None
             if isinstance(self.unit, GroupedUnit) and not is_few:
                 unpacked = self.unit.unpacked(b, piece.weights, width, panels.depth)
+            prefetch: Callable[[Expr], None]
             for group, groups, row, height in self._tiles(rows, tile.rows):
                 place = Place(piece.plane, panel, row, replace(tile, rows=height))
                 if sums.prefetch:
@@ -149,22 +150,20 @@ class MacroKernel:
                         sums.prefetch(place)
                 is_padded = rows.edge == "padded"
                 own = left.at(group * rows.tile_stride if is_padded else row * rows.stride)
-                prefetch = (
-                    partial(_fetch_rows, rows, own, height)
-                    if rows.is_far
-                    else self._fetch_weights(panels, piece, steps, group, groups)
-                )
-                if rows.fetch:
+                if is_streamed := is_few and panels.schedule.fetching_tiles > 0:
+                    prefetch = _fetch_nothing
+                elif rows.fetch:
                     prefetch = partial(rows.fetch, row)
-                if is_few and panels.schedule.fetching_tiles:
-                    words = steps * self.unit.parts * width
-                    prefetch = partial(_fetch_ahead, piece.weights, words, self._lines_ahead)
+                elif rows.is_far:
+                    prefetch = partial(_fetch_rows, rows, own, height)
+                else:
+                    prefetch = self._fetch_weights(panels, piece, steps, group, groups)
                 target = results if sums.finish else results + row * sums.stride + panel * width
                 work = TileProduct(
                     *(place.tile, own, strides, piece.weights, piece.iterations, steps),
                     *(target, sums.stride, is_first, prefetch, is_few),
                     *(self._scales(rows, panels, place), starts, rows.part_stride, unpacked),
-                    is_last,
+                    *(is_last, self._lines_ahead if is_streamed else 0),
                 )
                 self.unit.multiply(b, work)
                 if sums.finish:
@@ -262,7 +261,7 @@ class MacroKernel:
         """The tiles fetch the next piece in equal shares, a few lines in each iteration."""
         b, schedule, transform = self.b, panels.schedule, panels.transform
         if not schedule.fetching_tiles:
-            return lambda iteration: None
+            return _fetch_nothing
         stored = transform.taps / transform.size if transform else self.unit.parts
         stored = panels.to_widen.words_a_float if panels.to_widen else stored
         words, line = ceil(steps * panels.vectors * b.lanes * stored), piece.following.line
@@ -304,9 +303,8 @@ def _part(b: Builder, depth: Expr, steps: int, parts: Expr, number: Expr) -> tup
     return first, b.let(divide(count * (number + 1), parts) - first)
 
 
-def _fetch_ahead(weights: Pointer, words: int, lines: int, iteration: Expr) -> None:
-    for word in range(0, words, weights.line):
-        (weights + iteration * words + word + lines * weights.line).prefetch(cache_level=2)
+def _fetch_nothing(iteration: Expr) -> None:
+    pass
 
 
 def _fetch_rows(rows: Rows, left: Pointer, height: int, iteration: Expr) -> None:

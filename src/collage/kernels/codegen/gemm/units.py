@@ -13,7 +13,7 @@ from collage.kernels.codegen.indices import Expr, choose, equal, negated, remain
 from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.tir import tirx
 from collage.kernels.codegen.vector import broadcast, converted, fma, splat
-from collage.kernels.sizes import ceil_div
+from collage.kernels.sizes import ceil_div, round_up
 from collage.plan.machine import Isa
 
 Cell = tuple[int, int]  # of a tile: a row and a vector
@@ -61,6 +61,13 @@ class TileProduct:
     part_stride: Expr = 0
     unpacked: Pointer | None = None  # the panel's codes as bytes, if they are stored in fewer bits
     is_last: Expr = None  # If it is given, the sums are scaled only once it holds.
+    lines_ahead: int = 0  # of the panel, if it is read once and comes from memory
+
+    def fetch_ahead(self, weights: Pointer, start: int, end: int) -> None:
+        """For these words of the panel, just as they are read. A burst would stall the loads."""
+        words = range(round_up(start, weights.line), end, weights.line)
+        for word in words if self.lines_ahead else ():
+            (weights + word + self.lines_ahead * weights.line).prefetch(cache_level=2)
 
     def run(self, iteration: Expr) -> Pointer:
         """The first row's words in an iteration."""
@@ -166,6 +173,7 @@ class VectorUnit:
                 line = work.panel.at((i * steps + part * unrolled) * width)
                 left = work.run(i).at(part * unrolled * work.strides[2])
                 for step, own in zip(runs, cycle(totals), strict=False):
+                    work.fetch_ahead(line, step * width, (step + self.depth_step) * width)
                     self._run(b, work, left + step * work.strides[2], line + step * width, own)
         first, *others = totals
         work.finish(b, {c: sum((own[c].get() for own in others), first[c].get()) for c in cells})
@@ -215,6 +223,7 @@ class DeepUnit(VectorUnit):
         with b.loop(work.iterations) as i:
             work.prefetch(i)
             run, left = work.panel.at(i * work.steps * width), work.left.at(i * iteration_stride)
+            work.fetch_ahead(run, 0, work.steps * width)
 
             def products(step: Expr, sums: Callable[[Cell], Expr]) -> Iterator[tuple[Cell, Expr]]:
                 line = run + (step + 1) * width
