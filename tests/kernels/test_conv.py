@@ -170,3 +170,13 @@ def test_declines_values_that_the_transforms_would_spread(odd):
         with pytest.raises(Exception, match="declined"):
             run({"x": x})
         assert_agrees(run, [(net.feeds, on_host(model, net.feeds)[0])], TOLERANCE)
+
+
+@pytest.mark.parametrize("sizes", [(9,), (2, 3, 3)])
+def test_a_pointwise_layer_on_few_pixels_has_its_filters_in_the_lanes(sizes):
+    net, weights = Net(), noise(40, 48, *[1] * len(sizes))
+    x = net.input("x", noise(1, 48, *sizes), [None, 48, *[None] * len(sizes)])
+    model = net.model(net.Relu(net.Conv(x, weights)))
+    inputs = [net.feeds, {"x": noise(2, 48, *(3 * size for size in sizes))}]
+    with kernel(model, net.feeds, "conv") as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], TOLERANCE)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collage.graph.region import Region
-from tests.kernels.harness import assert_agrees, backend_for, kernel
+from tests.kernels.harness import assert_agrees, backend_for, kernel, runnable_isas
 from tests.nets import Net, graph_of, noise, on_host
 
 FAR = np.iinfo(np.int64).max
@@ -74,6 +74,18 @@ def test_rows_that_are_columns_of_the_input_come_in_bands(order):
     shapes = [(2, 9, 7, 45), (1, 1100, 2, 17), (1, 2, 1100, 33), (2, 3, 1, 1), (1, 4, 2, 0)]
     later = [{"x": noise(*shape), "y": noise(1, 1, 1, 1)} for shape in shapes]
     check(net, y, "chain", *later, {"x": noise(1, 9, 9, 1), "y": noise(2, 1, 37, 1)})
+
+
+@pytest.mark.parametrize("isa", runnable_isas())
+@pytest.mark.parametrize("order", [[0, 3, 1, 2], [0, 1, 3, 2], [1, 3, 0, 2]])
+def test_rows_that_are_columns_of_the_output_go_in_bands(order, isa):
+    net = Net()
+    x = net.input("x", noise(1, 5, 3, 20), [None] * 4)
+    model = net.model(net.Transpose(net.Neg(x), perm=order))
+    shapes = [(2, 9, 45, 7), (1, 2, 17, 1100), (3, 2, 1100, 33), (2, 3, 1, 1), (1, 4, 0, 2)]
+    cases = [({"x": noise(*shape)}, -noise(*shape).transpose(order)) for shape in shapes]
+    with kernel(model, net.feeds, "chain", isa=isa) as run:
+        assert_agrees(run, cases, 0)
 
 
 def test_a_resize_alone_in_its_older_form():

@@ -17,6 +17,7 @@ from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.indices import (
     Expr,
     all_of,
+    any_of,
     broadcast_shape,
     choose,
     divide,
@@ -26,6 +27,7 @@ from collage.kernels.codegen.indices import (
     least,
     most,
     odd_lines,
+    remainder,
     strides_of,
 )
 from collage.kernels.codegen.program import evaluate, reduce_row
@@ -64,7 +66,8 @@ class Chain:
         outer, width = self._rows(b, sizes, shape)
         rows = b.let(math.prod(outer, start=tirx.const(1, "int64")))
         banded = [i for i, view in enumerate(self.views) if view and view.swaps_last_axes]
-        unit = LINE if banded else 1  # of a task's rows
+        turns = self.destination.swaps_last_axes
+        unit = LINE if banded or turns else 1  # of a task's rows
         longest = width if self.program.reductions else TASK_ELEMENTS // unit
         pieces = 1 if self.program.reductions else b.let(divide_up(most(width, 1), longest))
         rows_a_task = b.let(most(1, divide(TASK_ELEMENTS // unit, most(width, 1))) * unit)
@@ -83,13 +86,15 @@ class Chain:
         # What a reduction has read is kept for the later passes, if it is slow to work out.
         arguments = (self.program.instructions[s].arguments[0] for s in self.program.reductions)
         kept = {slot: b.allocate("float32", pitch) for slot in arguments if self._is_slow(slot)}
-        with b.loop(block * rows_a_task, least(rows, (block + 1) * rows_a_task)) as row:
+        results = Band(b.allocate("float32", b.lanes * pitch), pitch) if turns else None
+        low, high = b.let(block * rows_a_task), b.let(least(rows, (block + 1) * rows_a_task))
+        with b.loop(low, high) as row:
             place = b.split(row, outer)
             sources = [t.at(dot(place, s)) for t, s in zip(tensors, strides, strict=True)]
             for i, view in views.items():
                 first, wanted = (start, count) if self.operands[i].varies else (0, 1)
                 if i in banded:
-                    band, is_first = Band(tensors[i], pitch), equal(row, block * rows_a_task)
+                    band, is_first = Band(tensors[i], pitch), equal(row, low)
                     copy = view.row_in_band(place[:-1], first, wanted, band, is_first)
                 else:
                     view.copy(place[:-1], first, wanted, copy := tensors[i])
@@ -121,10 +126,16 @@ class Chain:
                 offset = row * width + start + column
                 for name, slot in self.taps:
                     (b.tensor(name) + offset).store(value_at(start + column, mask, slot), mask)
-                target = destination.output + offset
+                value, target = value_at(start + column, mask), destination.output + offset
+                if results:
+                    (results.start + remainder(place[-2], b.lanes) * pitch + column).store(value)
+                    continue
                 if self.destination.order:
                     target = destination.at([*place[:-1], start + column])
-                destination.store(target, value_at(start + column, mask), mask)
+                destination.store(target, value, mask)
+            if results:
+                ends = any_of(equal(row + 1, high), equal(place[-2] + 1, shape[-2]))
+                destination.store_band(results, [*place[:-1], start], count, row - low, ends)
 
     def _is_slow(self, slot: Slot) -> bool:
         needed = self.program.needs(slot, self.program.reductions)

@@ -10,6 +10,7 @@ from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.indices import (
     Expr,
     all_of,
+    any_of,
     choose,
     divide,
     divide_up,
@@ -23,6 +24,7 @@ from collage.kernels.codegen.indices import (
 from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.strided import require_stated
 from collage.kernels.codegen.vector import select, shuffle, transpose
+from collage.kernels.codegen.view import Band
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Destination:
     def scatters(self) -> bool:
         """Whether a vector's lanes end up apart."""
         return bool(self.order) and self.order[-1] != len(self.order) - 1
+
+    @property
+    def swaps_last_axes(self) -> bool:
+        """Whether it is the rows that end up side by side."""
+        return not self.head and self.order[-1:] == (len(self.order) - 2,)
 
     def bind(self, b: Builder, shape: Sequence[Expr]) -> BoundDestination:
         """For the tensor `output`. The Reshape's shape is the input `reshape`."""
@@ -87,6 +94,26 @@ class BoundDestination:
         for lane in range(b.lanes):
             with b.when(all_of() if mask is None else shuffle(b, [wanted], [lane]) > 0.0):
                 target[lane * self.strides[-1]] = shuffle(b, [vector], [lane])
+
+    def store_band(
+        self, band: Band, place: Sequence[Expr], count: Expr, earlier: Expr, is_last: Expr
+    ) -> None:
+        """Call it when `count` columns of the row at `place` are in a band of `lanes` rows.
+
+        It stores the band once that is full. The task has done so many `earlier` rows.
+        """
+        b, (*outer, row, first) = self.b, place
+        within = b.let(remainder(row, b.lanes))
+        with b.when(any_of(is_last, equal(within, b.lanes - 1))):
+            corner, rows = (
+                self.at([*outer, row - within, first]),
+                b.mask(within - earlier, within + 1),
+            )
+            with b.loop(divide_up(count, b.lanes)) as tile:
+                square = (band.start + i * band.pitch + tile * b.lanes for i in range(b.lanes))
+                for lane, vector in enumerate(transpose(b, [own.load() for own in square])):
+                    with b.when((column := tile * b.lanes + lane) < count):
+                        (corner + column * self.strides[-1]).store(vector, rows)
 
     def store_transposed(self, target: Pointer, count: Expr, row: Callable[[Expr], Expr]) -> None:
         """A vector of each of at least `lanes` rows, where it is the rows that lie side by side."""

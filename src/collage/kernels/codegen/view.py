@@ -66,7 +66,7 @@ class View:
 
 
 class Band(NamedTuple):
-    """Room for `LINE` rows, in whole vectors."""
+    """Room for rows that are transposed together, in whole vectors."""
 
     start: Pointer
     pitch: Expr

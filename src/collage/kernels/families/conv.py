@@ -287,8 +287,14 @@ def _anchor(op: str) -> rules.Rule:
 
 
 def _is_product(node: Node) -> bool:
-    """The product family is better at these."""
-    return is_pointwise(node) and set(node.attributes.get("strides", [1])) == {1}
+    """The product family is better at these, but it has blocks only in 2-D.
+
+    Its vectors otherwise follow the pixels, and a few of those leave them part empty.
+    """
+    if not is_pointwise(node) or set(node.attributes.get("strides", [1])) != {1}:
+        return False
+    sizes, sides = (node.outputs[0].shape or ())[2:], (node.reads[1].shape or ())[:2]
+    return len(sizes) == 2 or 2 * prod(sizes) > min(sides, default=0)
 
 
 def _starts_well(region: Region) -> bool:
