@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from collage.graph.prepare import open_model, prepare
 from tests.graph.test_rewrites import rewritten, size
 from tests.nets import Net, noise
 
@@ -114,3 +115,12 @@ def test_sizes_stay_right_through_random_layers(seed, tmp_path):
     ends = [layer(net, *rng.choices(values, k=2)) for layer in CHANGING]
     model = net.model(values[-1], *(net.Neg(net.Shape(value)) for value in (*values, *ends)))
     assert rewritten(model, CALLS, tmp_path).count("Shape") < len(values) + len(ends)
+
+
+def test_a_resize_to_stated_sizes_keeps_its_channels_though_the_batch_is_open(tmp_path):
+    net = Net()
+    x, _ = masked(net)
+    y = net.Resize(x, "", "", net.Concat(net.Shape(x, end=2), [9], axis=0))
+    opened = open_model(net.model(net.Concat(y, y, axis=1)), tmp_path)
+    graph = prepare(opened, CALLS, threads=1, freeze=False, rewrite=True)
+    assert graph.nodes[-1].outputs[0].dims == (None, 8, 9)

@@ -132,7 +132,7 @@ def _sound_draft(model: Model, feeds: ort.Feeds, threads: int) -> Draft | None:
             raise
         return None
     made = (name for node in model.proto.graph.node for name in node.output)
-    if not (names := [name for name in made if name in draft.assumed and draft.is_changed]):
+    if not (names := [name for name in made if name in draft.assumed]):
         return draft
     shapes = observed_shapes(
         without_declared_sizes(model.proto), names, [feeds], model.folder, threads

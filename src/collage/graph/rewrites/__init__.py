@@ -31,4 +31,7 @@ def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
     draft.apply(convolve_before_upsampling)
     draft.apply(tie_weights)
     draft.apply(expand_fused_ops, fold=False)  # An op that lacks a part cannot be fused again.
+    if not draft.is_changed:
+        draft.assumed.clear()
+    draft.sharpen_types()
     return draft

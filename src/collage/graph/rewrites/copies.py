@@ -7,12 +7,12 @@ import onnx
 
 from collage.graph.graph import op_of
 from collage.graph.rewrites.draft import Draft, Nodes, rename_reads
+from collage.graph.rewrites.inference import MOST_SIZES
 
 _ON_SIZES = frozenset(
     {"Add", "Concat", "Div", "Gather", "Mul", "Shape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
     | {"Expand", "NonZero", "Range", "Reshape", "Transpose"}
 )
-_MOST_SIZES = 16
 
 
 def drop_copies(draft: Draft, nodes: Nodes) -> Nodes:
@@ -45,7 +45,7 @@ def _work_on_sizes(draft: Draft, node: onnx.NodeProto) -> object:
 
     def operand(name: str) -> object:
         tensor = draft.values[name].tensor if name else None
-        if tensor is None or prod(tensor.dims) > _MOST_SIZES:
+        if tensor is None or prod(tensor.dims) > MOST_SIZES:
             return name
         return tensor.data_type, tuple(tensor.dims), draft.values[name].array().tobytes()
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from collage.graph.declared import without_declared_sizes
 from collage.graph.graph import Value, subgraphs
 from collage.graph.host import replace_all
+from collage.graph.rewrites.inference import Inference, sharpened
 from collage.graph.simplify import drop_unused, fold_constants, post_order
 from collage.graph.types import inferred_types, values_of
 from collage.graph.weights import WEIGHTS, WeightFile
@@ -34,6 +35,15 @@ class Draft:
         self.types = inferred_types(without_declared_sizes(self.model), self.folder)
         self.values: Mapping[str, Value] = values_of(self.model, self.types, self.folder)
         self.returned = [output.name for output in self.model.graph.output]
+
+    def sharpen_types(self) -> None:
+        """The host's inference loses all sizes behind a list of them that has an open one."""
+        known = Inference(self.values, self.opsets)
+        for node in self.model.graph.node:
+            known.add(node)
+        for name, value in self.values.items():
+            if (sharp := sharpened(value, known.values[name])) is not value:
+                self.types[name], self.assumed[name] = sharp.type, known.values[name].dims or ()
 
     @property
     def opsets(self) -> Mapping[str, int]:

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from math import prod
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper
 
 from collage.files import digest
@@ -47,7 +49,7 @@ class OpenSizes:
                 return wanted
             case "Range", _, [[0], [str(end)], [1]]:
                 return [end]
-            case "Slice", [[*dims], *_], [_, _, _, [*axes], *_] if _are_numbers(axes):
+            case "Slice", [[*dims], *_], [_, _, _, [*axes], *_] if are_numbers(axes):
                 return [None if {i, i - len(dims)} & {*axes} else n for i, n in enumerate(dims)]
             case "Resize", _, [_, _, _, [*wanted]] if _is_stretched(attributes):
                 return wanted
@@ -101,8 +103,8 @@ def _quotient(dims: Dims, result: Dims) -> Size:
     return None
 
 
-def _are_numbers(sizes: Dims) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+def are_numbers(sizes: ArrayLike | Dims) -> bool:
+    return not any(isinstance(size, str) for size in np.array(sizes, object).flat)
 
 
 def _is_stretched(attributes: dict[str, object]) -> bool:
