@@ -192,3 +192,14 @@ def test_a_pointwise_layer_moves_in_front_of_an_upsampling(filters, taps, resize
     large = net.Resize(x, "", np.float32([1, 1, 2, 1.5]), **resize)
     model = net.model(net.Conv(large, noise(filters, 6, taps, taps), noise(filters)))
     assert rewritten(model, [net.feeds, {"x": noise(2, 6, 3, 7)}], tmp_path)[0] == first
+
+
+@pytest.mark.parametrize(("last", "transposes"), [((4, "length"), True), (("length", 4), False)])
+def test_keys_that_are_transposed_as_one_batch_need_one_transpose(last, transposes, tmp_path):
+    net = Net()
+    x = tokens(net)
+    keys, length = net.Transpose(net.Reshape(x, [0, 0, 3, 4]), perm=[0, 2, 1, 3]), size(net, x, 1)
+    flat = net.Transpose(net.Reshape(keys, net.Concat([-1], length, [4], axis=0)), perm=[0, 2, 1])
+    sizes = (length if own == "length" else [own] for own in last)
+    model = net.model(net.Reshape(flat, net.Concat(net.Shape(keys, end=2), *sizes, axis=0)))
+    assert (rewritten(model, TOKENS, tmp_path) == ["Reshape", "Transpose"]) == transposes

@@ -15,7 +15,7 @@ from collage.runtime.manifest import read_manifest
 from collage.runtime.steps import load_steps
 from collage.search.offers import Offers
 from collage.search.prune import pruned
-from tests.kernels.harness import assert_agrees, backend_for, kernel, reference
+from tests.kernels.harness import assert_agrees, backend_for, kernel, reference, refusal
 from tests.nets import Net, assert_close, graph_of, noise, on_host
 
 BLOCK = this_isa().block
@@ -165,8 +165,9 @@ def test_a_group_normalization_is_one_op_too(tmp_path, monkeypatch):
         NEAREST,
     ],
 )
-def test_a_resize_to_sizes_that_each_call_states(form):
-    net, channels = Net(), 2 * BLOCK
+@pytest.mark.parametrize("channels", [2 * BLOCK, 3])
+def test_a_resize_to_sizes_that_each_call_states(form, channels):
+    net = Net()
     x = net.input("x", noise(1, channels, 5, 7), [None, channels, None, None])
     model = net.model(
         net.Resize(x, "", "", net.input("sizes", np.int64([1, channels, 9, 9])), **form)
@@ -186,8 +187,9 @@ def test_a_resize_to_sizes_that_each_call_states(form):
 
 
 @pytest.mark.parametrize("scales", [(2, 2), (0.7, 2.3), (1.1, 1.1)])
-def test_a_linear_resize_by_scales_takes_an_epilogue(scales):
-    net, channels = Net(), 3 * BLOCK // 2
+@pytest.mark.parametrize("channels", [3 * BLOCK // 2, 5])
+def test_a_linear_resize_by_scales_takes_an_epilogue(scales, channels):
+    net = Net()
     x = net.input("x", noise(1, channels, 5, 7), [None, channels, None, None])
     y = net.Resize(x, "", np.float32([1, 1, *scales]), mode="linear")
     model = net.model(net.Sigmoid(net.Add(y, noise(channels, 1, 1))))
@@ -222,6 +224,34 @@ def test_a_layer_reads_the_pieces_of_a_concat(family, taps, stride, variant, tol
     inputs = [feeds_for(*sizes) for sizes in [(1, 3, 4), (3, 1, 1), (2, 19, 23)]]
     with kernel(model, net.feeds, family, variant) as run:
         assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], tolerance)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "packed"])
+@pytest.mark.parametrize(("blocks", "stride"), [((2,), 1), ((1.5,), 2), ((1, 2, 1), 1)])
+def test_a_pointwise_layer_normalises_and_activates_its_input(blocks, stride, algorithm):
+    def feeds_for(batch, *pixels):
+        shapes = ((batch, round(count * BLOCK), *pixels) for count in blocks)
+        return {f"x{i}": noise(*shape, seed=i) for i, shape in enumerate(shapes)}
+
+    net, channels = Net(), round(sum(blocks) * BLOCK)
+    x, *others = (
+        net.input(n, x, [None, x.shape[1], None, None]) for n, x in feeds_for(1, 5, 6).items()
+    )
+    x = net.Concat(x, *others, axis=1) if others else x
+    x = net.BatchNormalization(x, *(abs(noise(channels, seed=i)) + 0.1 for i in range(4)))
+    x = net.Add(net.Mul(x, noise(channels, 1, 1)), noise(1, channels, 1, 1))
+    model = net.model(net.Conv(net.Relu(x), noise(BLOCK, channels, 1, 1), strides=[stride] * 2))
+    inputs = [feeds_for(*sizes) for sizes in [(1, 5, 6), (3, 1, 1), (2, 19, 23)]]
+    with kernel(model, net.feeds, "product", algorithm=algorithm) as run:
+        assert_agrees(run, [(feeds, on_host(model, feeds)[0]) for feeds in inputs], 3e-6)
+
+
+def test_a_pre_activation_that_differs_between_pixels_is_refused(tmp_path):
+    net = Net()
+    x = net.BatchNormalization(net.input("x", noise(1, BLOCK, 3, 3)), *[abs(noise(BLOCK))] * 4)
+    x = net.Relu(net.Add(net.Mul(x, noise(3)), 1.0))
+    model = net.model(net.Conv(x, noise(BLOCK, BLOCK, 1, 1)))
+    assert refusal(model, net.feeds, "product", tmp_path) == "what precedes it is not unary"
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])

@@ -57,7 +57,8 @@ class _Folding:
 
     def folds(self, node: onnx.NodeProto) -> bool:
         """Whether a constant has taken its place. It must see the nodes in their order."""
-        if op_of(node) == "Reshape" and len(node.input) == 2 and not self._repeats_heads(node):
+        is_reshape = op_of(node) == "Reshape" and len(node.input) == 2
+        if is_reshape and not (self._repeats_heads(node) or self._swaps_last_axes(node)):
             self._state_shape(node)
         if op_of(node) == "Where":
             self._drop_guard(node)
@@ -138,6 +139,24 @@ class _Folding:
         node.CopyFrom(helper.make_node("Gather", [unsqueeze.input[0], picks], node.output, axis=1))
         return True
 
+    def _swaps_last_axes(self, node: onnx.NodeProto) -> bool:
+        """PyTorch's exporter transposes attention's keys between two Reshapes, as one batch."""
+        swap = self._makers.get(node.input[0])
+        flat = swap and _order(swap) == [0, 2, 1] and self._made_by(swap.input[0], "Reshape")
+        if not flat or len(dims := self._values[source := flat.input[0]].dims or ()) < 2:
+            return False
+        order = [*range(len(dims) - 2), len(dims) - 1, len(dims) - 2]
+        swapped = [dims[axis] for axis in order]
+        if (
+            self._listed(flat.input[1]) != [-1, *dims[-2:]]
+            or self._listed(node.input[1]) != swapped
+        ):
+            return False
+        if earlier := _order(self._makers.get(source)):
+            source, order = self._makers[source].input[0], [earlier[axis] for axis in order]
+        node.CopyFrom(helper.make_node("Transpose", [source], node.output, perm=order))
+        return True
+
     def _state_shape(self, node: onnx.NodeProto) -> None:
         """In a Reshape's shape, 0 stands for the size that the axis has."""
         wanted, dims = self._known.sizes.get(node.input[1]), self._values[node.input[0]].dims or ()
@@ -148,6 +167,12 @@ class _Folding:
             node.input[1] = f"{node.output[0]}/shape"
             node.ClearField("attribute")  # `allowzero`
             self._add_constant(node.input[1], stated)
+
+
+def _order(node: onnx.NodeProto | None) -> list[int]:
+    """Of a Transpose that states it."""
+    attributes = node.attribute if node and op_of(node) == "Transpose" else ()
+    return [axis for perm in attributes for axis in perm.ints]
 
 
 def inline_decided_branches(draft: Draft, nodes: Nodes) -> Nodes:

@@ -1,7 +1,6 @@
 """Offers chains of element-wise nodes, softmax and normalisations, with the moves around them.
 
-The knob `blocked` says to work in the host's blocked layout. What `images.py` adds is offered in
-that alone.
+The knob `blocked` says to work in the host's blocked layout. `images.py` adds further layers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from collage.kernels.codegen.chain import Chain
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.epilogue import Access
 from collage.kernels.codegen.view import View
-from collage.kernels.families.images import IMAGES, image_call, is_on_images
+from collage.kernels.families.images import IMAGES, image_call, image_variants, is_on_images
 from collage.kernels.family import (
     Call,
     Family,
@@ -66,7 +65,7 @@ def _views(
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     if is_on_images(region):
-        return image_call(region, target.instructions)
+        return image_call(region, knobs, target.instructions)
     return (_blocked_call if knobs.get("blocked") else _plain_call)(region, target)
 
 
@@ -124,8 +123,7 @@ def _plain_call(region: Region, target: Target) -> Call:
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
     if is_on_images(region):
-        image_call(region, target.instructions)
-        return [{"blocked": 1}]
+        return image_variants(region, target.instructions)
     _plain_call(region, target)
     is_near = any(follows_convolution(region.graph, node) for node in region.nodes)
     return [*supported([{"blocked": 1}] * is_near, lambda own: _call(region, own, target)), {}]

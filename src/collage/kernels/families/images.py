@@ -1,6 +1,7 @@
-"""The part of the chain family that needs more of an image than one row, in the host's blocks.
+"""The part of the chain family that needs more of an image than one row.
 
 That is a mean over the pixels, and a normalisation or a resize with the element-wise nodes behind.
+They work in the host's blocks, and a resize also in the plain layout.
 """
 
 from collections.abc import Sequence
@@ -14,9 +15,9 @@ from collage.graph.region import Region
 from collage.kernels.codegen.mean import GlobalMean
 from collage.kernels.codegen.normalization import GroupNormalization
 from collage.kernels.codegen.resize import COORDINATES, Resize
-from collage.kernels.family import Call, Operands, need, only_output, shape_of
+from collage.kernels.family import Call, Knobs, Operands, interleaved, need, only_output, shape_of
 from collage.kernels.matching.blocks import has_proven_blocks
-from collage.kernels.matching.epilogue import blocked_epilogue
+from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
 from collage.kernels.matching.pools import is_mean_of_pixels, need_blocks_in_front
 from collage.kernels.matching.translate import Translation, is_elementwise
 from collage.kernels.matching.view import moves
@@ -31,10 +32,15 @@ def is_on_images(region: Region) -> bool:
     return is_mean_of_pixels(first) or _interpolates(first) or bool(_normalizing(region.nodes))
 
 
-def image_call(region: Region, isa: Isa) -> Call:
-    if is_mean_of_pixels(region.nodes[0]):
-        return _mean_call(region, isa)
-    return (_resize_call if _interpolates(region.nodes[0]) else _normalization_call)(region, isa)
+def image_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
+    if _interpolates(region.nodes[0]):
+        return _resize_call(region, knobs, isa)
+    return (_mean_call if is_mean_of_pixels(region.nodes[0]) else _normalization_call)(region, isa)
+
+
+def image_variants(region: Region, isa: Isa) -> list[Knobs]:
+    kinds = [[{"blocked": 1}], *[[{"blocked": 0}]] * _interpolates(region.nodes[0])]
+    return interleaved(kinds, lambda knobs: image_call(region, knobs, isa))
 
 
 def _mean_call(region: Region, isa: Isa) -> Call:
@@ -90,10 +96,11 @@ def _interpolates(node: Node) -> bool:
     return node.op == "Resize" and _is_image(node.reads[0]) and not moves(node)
 
 
-def _resize_call(region: Region, isa: Isa) -> Call:
+def _resize_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     (node, *after), output = region.nodes, only_output(region)
     data, result, attributes = node.reads[0], node.outputs[0], node.attributes
-    need(has_proven_blocks(data, isa) and not data.is_constant, "it cannot be blocked")
+    need(data.dtype == np.float32 and not data.is_constant, "its input is constant or not float32")
+    need(has_proven_blocks(data, isa) or not knobs["blocked"], "it cannot be blocked")
     is_linear = attributes.get("mode") == "linear"
     coordinates = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("mode", "nearest"), coordinates, attributes.get("nearest_mode")
@@ -110,10 +117,15 @@ def _resize_call(region: Region, isa: Isa) -> Call:
         factors = node.input(2)
         scales = factors.array().tolist() if factors and factors.is_constant else []
         need(scales[:2] == [1, 1], "its scales are computed, or not of the pixels alone")
-    epilogue, operands, blocked = blocked_epilogue(Translation(result), after, result, output, isa)
+    translation = Translation(result)
+    if knobs["blocked"]:
+        epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
+        blocked |= _IMAGES
+    else:
+        epilogue = epilogue_of(translation, after, result, output)
+        operands, blocked = dict(translation.operands), frozenset()
     kernel = Resize(shape_of(data)[1], is_linear, coordinates, tuple(scales[2:]), epilogue)
-    inputs = {"input": data, **stated, **operands}
-    return Call(kernel, inputs, {"output": output}, blocked | _IMAGES)
+    return Call(kernel, {"input": data, **stated, **operands}, {"output": output}, blocked)
 
 
 _ANCHORS = rules.either(

@@ -9,7 +9,7 @@ The family `siblings` offers several products of one input as one. Both have the
 - `rung`, `conditioned`: the precision if it is lowered, and whether the rows are conditioned.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
-from collage.graph.graph import Value
+from collage.graph.graph import Graph, Value
 from collage.graph.region import Region
 from collage.kernels.codegen.destination import Destination
 from collage.kernels.codegen.gemm.core import Gemm, Weights
@@ -74,6 +74,7 @@ from collage.kernels.matching.weights import is_dense, micro_kernel_for
 from collage.kernels.sizes import ceil_div, padded_stride, round_up
 from collage.plan.machine import Isa
 from collage.plan.target import Target
+from collage.rules.pattern import Pattern
 
 _OPS = ("MatMul", "Gemm", "Conv", TRANSPOSED_PRODUCT)
 _WIDENED = {"widened": FLOAT32.name, "widened_pairs": PAIRED.name}
@@ -101,7 +102,8 @@ def _blocked_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     depth, columns = sides_of(node, isa)
     need(depth and columns, "it cannot be blocked")
     prologue, inputs = prologue_of(before, node, isa)
-    images = {name for name, operand in inputs.items() if isinstance(operand, Value)}
+    of_channels = {own.name for own in prologue.activation.operands} if prologue.activation else ()
+    images = {n for n, x in inputs.items() if isinstance(x, Value) and n not in of_channels}
     need(all(inputs[name] in region.inputs for name in images - {"gate"}), "its input is constant")
     translation, output = Translation(result := node.outputs[0]), only_output(region)
     add_bias(translation, node)
@@ -241,6 +243,20 @@ def _upgrade(knobs: Knobs) -> Knobs:
     return upgraded(knobs, algorithm, knobs.get("storage", FLOAT32.name))
 
 
+def _pre_activation() -> Pattern:
+    """Not where a convolution in front can take it, as that is its only reader."""
+
+    def source(graph: Graph, value: Value | None) -> Iterator[frozenset[int]]:
+        node = graph.producers.get(value.name) if value else None
+        if not (node and node.op == "Conv" and len(graph.successors[node.index]) == 1):
+            yield from rules.either(rules.anything, joined)(graph, value)
+
+    normalized = rules.op("BatchNormalization", source)
+    scaled = rules.op("Add", rules.op("Mul", normalized, rules.constant), rules.constant)
+    affine = rules.either(normalized, scaled)
+    return rules.either(rules.op("Relu", affine), rules.op("LeakyRelu", affine))
+
+
 def _anchors() -> rules.Rule:
     normalized = rules.optional("BatchNormalization", DEPTHWISE)
     activations = ("Relu", "Clip", "HardSwish", "LeakyRelu")
@@ -257,7 +273,7 @@ def _anchors() -> rules.Rule:
             rules.op(TRANSPOSED_PRODUCT, rules.anything, rules.constant),
             rules.op(
                 "Conv",
-                rules.either(rules.anything, activated, gated, joined),
+                rules.either(rules.anything, activated, gated, joined, _pre_activation()),
                 rules.constant,
                 where=is_pointwise,
             ),

@@ -10,8 +10,10 @@ from collage.kernels.family import Operand, need, shape_of
 from collage.kernels.matching.anchor import constant_weights
 from collage.kernels.matching.blocked_view import joined_blocks
 from collage.kernels.matching.blocks import blocked_channels
-from collage.kernels.matching.depthwise import blocked_part
+from collage.kernels.matching.depthwise import blocked_part, is_depthwise
+from collage.kernels.matching.epilogue import blocked_epilogue
 from collage.kernels.matching.translate import Translation
+from collage.kernels.matching.view import moves
 from collage.kernels.matching.weights import Matrix
 from collage.plan.machine import Isa
 
@@ -68,6 +70,8 @@ def prologue_of(
     if len(before) == 1 and (gated := data_and_gate(before[0])):
         need(all(blocked_channels(value, isa) for value in gated), "it cannot be blocked")
         return Prologue(strides, is_gated=True), {"input": gated[0], "gate": gated[1]}
+    if not any(map(is_depthwise, before)) and before[-1].op != "Concat":
+        return _activated(before, node, isa)
     need(strides == (1, 1), "it is strided")
     if before[-1].op == "Concat":
         view, pieces = joined_blocks(before, node.reads[0], isa)
@@ -76,6 +80,21 @@ def prologue_of(
     is_constant = (not isinstance(operand, Value) for operand in inputs.values())
     need(all(is_constant), "its depthwise part reads other tensors")
     return Prologue(depthwise=depthwise), {"input": before[0].reads[0], **inputs}
+
+
+def _activated(before: Sequence[Node], node: Node, isa: Isa) -> tuple[Prologue, dict[str, Operand]]:
+    """Element-wise nodes with a constant for each channel, perhaps behind a Concat."""
+    front, own = [n for n in before if moves(n)], [n for n in before if not moves(n)]
+    need(own and all(n.op == "Concat" for n in front[-1:]), "what precedes it is not unary")
+    data, strides = own[0].reads[0], tuple(node.attributes.get("strides", (1, 1)))
+    need(not front or strides == (1, 1), "it is strided")
+    view, inputs = joined_blocks(front, data, isa) if front else (None, {"input": data})
+    translation = Translation(data, prefix="front")
+    activation, operands, blocked = blocked_epilogue(translation, own, data, node.reads[0], isa)
+    are_constant = all(not isinstance(x, Value) or x.is_constant for x in operands.values())
+    are_flat = all(prod(shapes[0]) == prod(shapes[0][-3:-2]) for shapes in translation.shapes)
+    need(are_constant and are_flat and not blocked, "what precedes it is not unary")
+    return Prologue(strides, view=view, activation=activation), {**inputs, **operands}
 
 
 def data_and_gate(node: Node) -> tuple[Value, Value] | None:

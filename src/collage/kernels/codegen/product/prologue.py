@@ -1,7 +1,8 @@
 """What a blocked pointwise convolution does to its input on the way in.
 
 It may take every few pixels, compute a depthwise convolution, scale each channel by a gate as
-squeeze-and-excitation layers do, or read the pieces of a Concat that is never stored.
+squeeze-and-excitation layers do, or read the pieces of a Concat that is never stored. It may also
+normalise and activate, as DenseNet and ResNet v2 do in front of their layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.depthwise.blocked import Depthwise
+from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.indices import (
     Expr,
     any_of,
@@ -30,6 +32,7 @@ class Prologue:
     depthwise: Depthwise | None = None
     is_gated: bool = False
     view: View | None = None
+    activation: Epilogue | None = None  # whose operands are the same for all pixels
 
     def bind(self, b: Builder, depth: int) -> "BoundPrologue":
         return BoundPrologue(self, b, depth)
@@ -44,6 +47,7 @@ class BoundPrologue:
         self._sizes = self._view.sizes if self._view else b.shape("input", 4)
         batch, channels, *pixels = self._sizes
         b.require(equal(channels, depth))
+        self._activation = prologue.activation and prologue.activation.bind(b, self._sizes)
         if prologue.depthwise:
             self._depthwise = prologue.depthwise.bind(b, self._sizes)
             pixels = self._depthwise.pixels
@@ -58,6 +62,13 @@ class BoundPrologue:
 
     def run(self, block: Expr, place: Sequence[Expr], count: Expr, store: Store) -> None:
         """Calls `store(i, vector)` for `count` pixels of a row, from this place in the grid."""
+        if not (activation := self._activation):
+            self._read(block, place, count, store)
+            return
+        operands = activation.rows([0, block * self._b.lanes, 0, 0])
+        self._read(block, place, count, lambda i, x: store(i, activation.apply(x, operands, 0)))
+
+    def _read(self, block: Expr, place: Sequence[Expr], count: Expr, store: Store) -> None:
         b, prologue = self._b, self._prologue
         if prologue.depthwise:
             self._depthwise.run(block, place, count, store, fetches_next_block=True)
