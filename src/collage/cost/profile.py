@@ -40,10 +40,12 @@ _ROUNDS = range(3, 26)
 _BETWEEN_LAYERS = [
     "AveragePool",
     "Concat",
+    "DepthToSpace",
     "GlobalAveragePool",
     "GroupNormalization",
     "InstanceNormalization",
     "MaxPool",
+    "Pad",
     "ReduceMean",
     "Resize",
     "Slice",
