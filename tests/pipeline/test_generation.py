@@ -206,7 +206,7 @@ def test_a_long_context_is_not_what_is_timed(monkeypatch):
     assert step["attention_mask"].shape[1] < 40 and first["input_ids"].shape == (1, 128)
     assert np.array_equal(first["input_ids"], prompt(200)[:, :128])
     weights = list(map(weight_of, representatives(None, timed)))
-    assert np.isclose(np.mean(weights), 1) and np.isclose(sum(weights[1:]) / weights[0], 64)
+    assert np.isclose(np.mean(weights), 1) and np.isclose(sum(weights[1:]) / weights[0], 32)
     assert len(decoding.judged_calls(calls)) == 3 + 11
 
 

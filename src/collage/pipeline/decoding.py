@@ -11,7 +11,7 @@ from collage.cost.timing import Weighted
 from collage.precision.samples import FEWEST, spread
 from collage.runtime.ort import Feeds
 
-_STEPS_A_PROMPT = 64
+_STEPS_A_PROMPT = 32  # With more, the noise of the steps hides what a variant saves the prompt.
 _MOST_TOKENS = 128  # of a prompt
 _MOST_PROMPTS, _MOST_STEPS = 16, 64
 _STEP_BYTES, _ALL_STEPS_BYTES = 64 << 20, 256 << 20
