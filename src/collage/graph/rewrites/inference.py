@@ -121,20 +121,15 @@ def with_own_names(value: Value) -> Value:
     return _with_names(value, own) if own else value
 
 
-def _with_names(value: Value, found: Dims | None = None) -> Value:
+def _with_names(value: Value, found: Dims | None) -> Value:
     """Its proven sizes, and for the others what inference has found, or else a name."""
     dims = value.dims if value.dims is not None or found is None else (None,) * len(found)
     if dims is None:
         return value
     found = found if found is not None and len(found) == len(dims) else (None,) * len(dims)
-    named = [
-        size
-        if isinstance(size, int)
-        else other
-        if other is not None
-        else size or f"{value.name}#{axis}"
-        for axis, (size, other) in enumerate(zip(dims, found, strict=True))
-    ]
+    pairs = zip(dims, found, strict=True)
+    sizes = (size if isinstance(size, int) or other is None else other for size, other in pairs)
+    named = [f"{value.name}#{axis}" if size is None else size for axis, size in enumerate(sizes)]
     return Value(value.name, helper.make_tensor_type_proto(value.type.tensor_type.elem_type, named))
 
 
