@@ -39,9 +39,10 @@ def is_on_images(region: Region) -> bool:
 
 
 def image_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
-    if _moves_pixels(first := region.nodes[0]):
+    first = region.nodes[0]
+    need(knobs["blocked"] or first.op in _ALSO_PLAIN, "it works only in blocks")
+    if _moves_pixels(first):
         return _moving_call(region, knobs, isa)
-    need(knobs["blocked"], "it works only in blocks")
     return (_mean_call if is_mean_of_pixels(first) else _normalization_call)(region, isa)
 
 
@@ -113,7 +114,6 @@ def _moving_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
         blocked |= _IMAGES
     else:
-        need(node.op in _ALSO_PLAIN, "it works only in blocks")
         epilogue = epilogue_of(translation, after, result, output)
         operands, blocked = dict(translation.operands), frozenset()
     kernel = _MOVING[node.op](node, epilogue, isa)

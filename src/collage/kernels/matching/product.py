@@ -71,7 +71,7 @@ def prologue_of(
         need(all(blocked_channels(value, isa) for value in gated), "it cannot be blocked")
         return Prologue(strides, is_gated=True), {"input": gated[0], "gate": gated[1]}
     if not any(map(is_depthwise, before)) and before[-1].op != "Concat":
-        return _activated(before, node, isa)
+        return _activated(before, node, strides, isa)
     need(strides == (1, 1), "it is strided")
     if before[-1].op == "Concat":
         view, pieces = joined_blocks(before, node.reads[0], isa)
@@ -82,11 +82,13 @@ def prologue_of(
     return Prologue(depthwise=depthwise), {"input": before[0].reads[0], **inputs}
 
 
-def _activated(before: Sequence[Node], node: Node, isa: Isa) -> tuple[Prologue, dict[str, Operand]]:
+def _activated(
+    before: Sequence[Node], node: Node, strides: tuple[int, ...], isa: Isa
+) -> tuple[Prologue, dict[str, Operand]]:
     """Element-wise nodes with a constant for each channel, perhaps behind a Concat."""
     front, own = [n for n in before if moves(n)], [n for n in before if not moves(n)]
     need(own and all(n.op == "Concat" for n in front[-1:]), "what precedes it is not unary")
-    data, strides = own[0].reads[0], tuple(node.attributes.get("strides", (1, 1)))
+    data = own[0].reads[0]
     need(not front or strides == (1, 1), "it is strided")
     view, inputs = joined_blocks(front, data, isa) if front else (None, {"input": data})
     translation = Translation(data, prefix="front")
