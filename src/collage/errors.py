@@ -16,6 +16,10 @@ class DeviceError(CollageError):
     """A device is missing, or does not take a region."""
 
 
+class DeviceLost(DeviceError):
+    """A fault has left the device unusable for the rest of the process."""
+
+
 def suggestion(word: str, choices: Iterable[str], fallback: str | None = None) -> str:
     """A sentence that names the choice nearest to a misspelt word, or else the `fallback`."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -1,5 +1,9 @@
-"""Plans across cuBLAS, cuDNN, CUTLASS and TensorRT, none of which is installed."""
+"""The GPU's backends where there is no GPU: plans, compiled source, and the emulated tests."""
 
+import re
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +11,24 @@ import onnx
 import pytest
 
 import collage
+from collage.backends.registry import backends_of, with_backends
+from collage.bundle.gpu_step import sources_alone
 from collage.cli.main import main
 from collage.confirm.accuracy import worst_error
 from collage.cost import Seconds
 from collage.errors import InputError
-from tests.nets import Net, noise, on_host
+from collage.gpu.compilers import compile_all
+from collage.plan.target import BackendSpec, Target
+from collage.search.greedy import greedy_cover
+from collage.search.offers import Offers
+from tests.gpu import emulator
+from tests.gpu.harness import gelu, weights
+from tests.gpu.models import classifier, encoder
+from tests.nets import Net, graph_of, noise, on_host
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's packages are for Linux")
+
+ROOT = Path(__file__).parents[2]
 TARGET = """
 [[backend]]
 name = "cudnn"
@@ -24,10 +40,6 @@ name = "cutlass"
 name = "tensorrt"
 version = "10.1"
 """
-
-
-def gelu(net, x):
-    return net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5)
 
 
 def placed(plan):
@@ -45,10 +57,10 @@ def greedily(net, output, *names):
 
 def test_a_model_is_placed_across_the_libraries_and_tensorrt_with_none_installed(tmp_path, capsys):
     net = Net()
-    x = net.Relu(net.Conv(net.input("x", noise(1, 8, 6, 6)), noise(8, 8, 3, 3), noise(8)))
+    x = net.Relu(net.Conv(net.input("x", noise(1, 8, 6, 6)), weights(8, 8, 3, 3), noise(8)))
     x = net.Flatten(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]))
-    x = net.Relu(net.Add(net.MatMul(net.Tanh(x), noise(32, 16)), noise(16)))
-    model = net.model(net.Softmax(gelu(net, net.MatMul(x, noise(16, 8)))))
+    x = net.Relu(net.Add(net.MatMul(net.Tanh(x), weights(32, 16)), noise(16)))
+    model = net.model(net.Softmax(gelu(net, net.MatMul(x, weights(16, 8)))))
     source, target, plan, parts = (
         str(tmp_path / n) for n in ("m.onnx", "t.toml", "p.json", "r.onnx")
     )
@@ -77,7 +89,7 @@ def test_a_model_is_placed_across_the_libraries_and_tensorrt_with_none_installed
 
 def test_only_cutlass_fuses_an_exact_gelu():
     net = Net()
-    y = gelu(net, net.Add(net.MatMul(net.input("x", noise(4, 16)), noise(16, 8)), noise(8)))
+    y = gelu(net, net.Add(net.MatMul(net.input("x", noise(4, 16)), weights(16, 8)), noise(8)))
     assert placed(greedily(net, y, "cutlass")) == {"cutlass": ["MatMul Add Div Erf Add Mul Mul"]}
     assert placed(greedily(net, y, "cublas"))["cublas"] == ["MatMul Add"]
 
@@ -90,40 +102,25 @@ def test_only_cutlass_fuses_an_exact_gelu():
         ("cutlass", (6, 8, 3, 3), {}, "its columns are no multiple of 4"),
         ("cutlass", (8, 8, 33, 1), {}, "it has over 32 taps along an axis"),
         ("cublas", (8, 8, 1, 1), {"strides": [2, 2]}, "it is not pointwise"),
-        (
-            "cudnn",
-            (8, 8, 3, 2),
-            {"auto_pad": "SAME_UPPER"},
-            "its padding differs between the sides",
-        ),
+        ("nvrtc", (8, 4, 3, 3), {"group": 2}, "it is not depthwise"),
     ],
 )
 def test_a_library_refuses_what_is_past_its_limits(backend, filters, attributes, reason):
     net = Net()
-    y = net.Conv(net.input("x", noise(1, 8, 40, 6)), noise(*filters), **attributes)
+    y = net.Conv(net.input("x", noise(1, 8, 40, 6)), weights(*filters), **attributes)
     plan = greedily(net, y, backend)
     assert placed(plan) == {"ort": ["Conv"]}
     assert [refusal.reason for refusal in plan.refused] == [reason]
 
 
-def test_computed_matrices_go_to_cublas_unless_they_broadcast():
+def test_samples_of_too_many_shapes_are_refused():
     net = Net()
-    a, b = net.input("a", noise(2, 3, 4, 5)), net.input("b", noise(2, 3, 5, 6))
-    plan = greedily(net, net.MatMul(net.MatMul(a, b), net.input("c", noise(3, 6, 2))), "cublas")
-    assert placed(plan) == {"cublas": ["MatMul"], "ort": ["MatMul"]}
-    assert [refusal.reason for refusal in plan.refused] == ["it broadcasts its matrices"]
-
-
-@pytest.mark.parametrize(
-    ("attributes", "reason"),
-    [({"ceil_mode": 1}, "it rounds its size up"), ({"dilations": [2, 1]}, "it is dilated")],
-)
-def test_cudnn_takes_only_plain_pools(attributes, reason):
-    net = Net()
-    y = net.MaxPool(
-        net.input("x", noise(1, 2, 7, 7)), kernel_shape=[2, 2], strides=[2, 2], **attributes
-    )
-    assert [refusal.reason for refusal in greedily(net, y, "cudnn").refused] == [reason]
+    model = net.model(net.Relu(net.input("x", noise(1), ["length"])))
+    samples = [{"x": noise(length)} for length in range(1, 18)]
+    plan = collage.partition(model, inputs=samples, backends=["nvrtc"], estimator="mock")
+    assert [refusal.reason for refusal in plan.refused] == [
+        "the samples have over 16 sets of shapes"
+    ]
 
 
 class Priced:
@@ -142,25 +139,66 @@ class Priced:
 @pytest.mark.parametrize(
     ("product", "expected"),
     [
-        (1000, {"cublas": ["MatMul"] * 2, "cudnn": ["Softmax"], "ort": ["CumSum Softmax CumSum"]}),
-        (5, {"ort": ["MatMul Softmax MatMul CumSum Softmax CumSum"]}),
+        (1000, {"nvrtc": ["MatMul", "Softmax", "MatMul"], "ort": ["CumSum Relu CumSum"]}),
+        (5, {"ort": ["MatMul Softmax MatMul CumSum Relu CumSum"]}),
     ],
 )
-@pytest.mark.parametrize("softmax", [1, 10])
-def test_copies_are_priced_as_cuts(product, expected, softmax):
-    """Wherever a Softmax is cheaper by itself, it stays on its neighbours' side."""
+def test_copies_are_priced_as_cuts(product, expected):
+    """Alone, Softmax is cheaper on the host, and Relu and the products are on the GPU."""
     net, axis = Net(), np.array(0)
-    x = net.Softmax(net.MatMul(net.input("x", noise(4, 16)), noise(16, 16)))
-    y = net.CumSum(net.Softmax(net.CumSum(net.MatMul(x, noise(16, 16)), axis)), axis)
-    estimator = Priced(MatMul=product, Softmax=softmax, CumSum=1)
-    plan = collage.partition(net.model(y), backends=["cublas", "cudnn"], estimator=estimator)
-    assert placed(plan) == expected
+    x = net.Softmax(net.MatMul(net.input("x", noise(4, 16)), weights(16, 16)))
+    y = net.CumSum(net.Relu(net.CumSum(net.MatMul(x, weights(16, 16)), axis)), axis)
+    estimator = Priced(MatMul=product, Softmax=1, Relu=10, CumSum=1)
+    assert (
+        placed(collage.partition(net.model(y), backends=["nvrtc"], estimator=estimator)) == expected
+    )
 
 
-def test_they_say_what_they_lack_and_build_nothing(capsys):
-    net = Net()
-    y = net.Softmax(net.input("x", noise(2, 3)))
-    with pytest.raises(InputError, match=r"'cudnn' cannot run: .*no GPU engine.*collage rewrite"):
-        collage.build(net.model(y), greedily(net, y, "cudnn"))
-    assert not main(["backends"])
-    assert " ".join(capsys.readouterr().out.split()).count("it serves only to plan") == 3
+def test_the_backends_of_a_target_share_one_architecture():
+    def target(*archs):
+        specs = (
+            BackendSpec(n, settings={"arch": a})
+            for n, a in zip(("cublas", "nvrtc"), archs, strict=True)
+        )
+        return backends_of(Target(backends=tuple(specs)))
+
+    assert target(86, 0)["nvrtc"].arch == 86
+    with pytest.raises(InputError, match="give them all the same arch"):
+        assert target(80, 90)["nvrtc"].arch
+
+
+def test_backends_says_what_each_lacks(monkeypatch):
+    found = backends_of(with_backends(Target(), ["cublas", "cudnn", "cutlass"]))
+    monkeypatch.setattr("collage.backends.gpu.installed_version", lambda name: None)
+    monkeypatch.setattr("collage.gpu.compilers.nvcc", lambda: None)
+    assert found["cudnn"].unavailable() == (
+        "it is not installed: pip install cuda-bindings nvidia-cuda-nvrtc nvidia-cudnn-cu13"
+    )
+    assert re.search("nvidia-cutlass; nvcc was not found", found["cutlass"].unavailable())
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_nvrtc_compiles_the_generated_kernels(arch, tmp_path):
+    specs = [BackendSpec(name, settings={"arch": arch}) for name in ("nvrtc", "cudnn", "cublas")]
+    found, sources, labels = backends_of(Target(backends=tuple(specs))), set(), Counter()
+    for number, (model, (feeds, *_)) in enumerate([classifier(), encoder()]):
+        (folder := tmp_path / str(number)).mkdir()
+        for candidate in greedy_cover(Offers(graph_of(model, feeds, folder), found, {})):
+            sources.update(sources_alone(candidate, found))
+            labels[candidate.backend, candidate.label] += 1
+    assert labels["nvrtc", "attention"] and bool(labels["nvrtc", "product"]) == (arch == 90)
+    assert [own for own in compile_all(list(sources), arch) if not isinstance(own, bytes)] == []
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    return emulator.environment(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in ROOT.glob("tests/gpu/test_*.py")))
+def test_the_tests_that_need_a_gpu_pass_on_the_emulator(file, emulated):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "not cutlass"]
+    done = subprocess.run(
+        [*command, f"tests/gpu/{file}"], env=emulated, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout

@@ -1,139 +1,201 @@
-"""cuBLAS, cuDNN and CUTLASS as backends with rules. Plans may use them, but nothing runs them."""
+"""The backends of the GPU engine. Their rules need no GPU, so plans can be made anywhere."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import ClassVar
-
-import numpy as np
 
 from collage import rules
 from collage.backends.backend import Backend, Backends
-from collage.backends.gpu_layers import LAYERS, is_layer, layer_of, window_of, with_tails
-from collage.errors import suggestion
-from collage.graph.graph import Node
+from collage.errors import DeviceError, InputError, suggestion
+from collage.gpu import compilers
+from collage.gpu.call import Call, Family
+from collage.gpu.families import attention, chain, copies, cublas, cudnn, cutlass, pools, product
+from collage.gpu.shapes import at_each_shape, is_folded
 from collage.graph.region import Region
-from collage.kernels.family import Unsupported, need, only_output, shape_of
-from collage.kernels.matching.translate import softmax_axis
+from collage.kernels.family import Knobs, Unsupported, need
+from collage.plan.candidate import Candidate, Variant
+from collage.plan.target import Setting
 from collage.runtime.manifest import installed_version
 
-_MOST_ELEMENTS = 2**29  # CUTLASS counts a tensor's bytes in 32 bits, and cuDNN its elements.
-_CUTLASS_VECTOR = 4  # floats in the 16 bytes that it reads and writes at once
-_CUTLASS_TAPS = 32  # along an axis: its iterator keeps a bit for each
-_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
+GENERATED = "nvrtc"  # the backend that takes what the libraries leave
+
+_PLANNED_ARCH = 90  # where neither a target nor a GPU says
+_NEEDED_BY_ALL = ("cuda-bindings", "nvidia-cuda-nvrtc")
+_CUTLASS_NOTICE = """step*.gpu.*.so hold NVIDIA's CUDA runtime, under the CUDA Toolkit's
+licence agreement, and CUTLASS, under these terms:"""
 
 
-class GpuLibrary(Backend):
-    """The libraries share one GPU, so only a cut to another backend costs a copy."""
+class GpuBackend(Backend):
+    """Turns a region into launches of the GPU engine."""
 
     kind = "gpu"
-    # By label: what is offered, and a check that raises Unsupported.
-    patterns: ClassVar[Mapping[str, tuple[rules.Rule, Callable[[Region], None]]]]
+    default_settings: ClassVar[Mapping[str, Setting]] = {"arch": 0}
+    families: ClassVar[Sequence[Family]]
+    library: ClassVar[str] = "nvrtc"
+
+    @property
+    def arch(self) -> int:
+        """The compute capability. The backends share a GPU, so one table may state it for all."""
+        stated = {
+            int(spec.settings.get("arch", 0))
+            for spec in self.target.backends
+            if "arch" in spec.settings
+        } - {0}
+        if len(stated) > 1:
+            raise InputError("The GPU backends share one GPU: give them all the same arch.")
+        return stated.pop() if stated else ((gpu := _this_gpu()) and gpu[1]) or _PLANNED_ARCH
 
     def unavailable(self) -> str | None:
-        absent = (
-            ""
-            if installed_version(self.distribution)
-            else f"{self.distribution} is not installed, and "
+        packages = dict.fromkeys((*_NEEDED_BY_ALL, self.distribution))
+        missing = [name for name in packages if installed_version(name) is None]
+        lacks = [f"it is not installed: pip install {' '.join(missing)}"] * bool(missing)
+        if _NEEDED_BY_ALL[0] in missing:
+            return lacks[0]
+        from collage.runtime.gpu.device import library, this_device
+
+        try:
+            device = this_device()
+        except DeviceError as error:
+            return ", and ".join([str(error), *lacks])
+        try:  # The system's own libraries will do.
+            library("nvrtc"), library(self.library)
+        except DeviceError as error:
+            return next(iter(lacks), str(error))
+        if device.arch != self.arch:
+            return f"the target asks for arch {self.arch} and the {device.name} has {device.arch}"
+        if not self._families():
+            return f"it needs compute capability 8.0 or later, and the {device.name} is older"
+        return (
+            self._version_clash(installed)
+            if (installed := installed_version(self.distribution))
+            else None
         )
-        return f"{absent}Collage has no GPU engine to run it: it serves only to plan"
+
+    def identity(self) -> object:
+        return super().identity(), _this_gpu(), compilers.source_version()
+
+    def _families(self) -> dict[str, Family]:
+        return {family.label: family for family in self.families if self.arch in family.archs}
 
     def rule(self) -> rules.Rule:
-        return rules.union(
-            *(rules.composite(label, own) for label, (own, _) in self.patterns.items())
-        )
+        return rules.Rule(self._offers)
+
+    def _offers(self, scope: Region) -> Iterator[rules.Offer]:
+        """Families see the graph at the first set of shapes. Only `sizes` sees what that folds."""
+        try:
+            own = next(iter(at_each_shape(scope)))
+        except Unsupported:  # Its check then gives the reason.
+            own = scope
+        left = Region.of(own.graph, (node.index for node in own.nodes if not is_folded(node)))
+        for family in self._families().values():
+            for offer in family.rule.offers(own if family is copies.SIZES else left):
+                yield rules.Offer(replace(offer.region, graph=scope.graph), family.label)
 
     def check(self, offer: rules.Offer) -> str | None:
-        if offer.label not in self.patterns:
-            return f"nothing is labelled {offer.label!r}. {suggestion(offer.label, self.patterns)}"
-        try:
-            for value in (*offer.region.inputs, only_output(offer.region)):
-                need(value.dtype == np.float32, "it is not all float32")
-                need(
-                    0 < math.prod(shape_of(value)) < _MOST_ELEMENTS,
-                    "a tensor is empty, or has 2**29 elements",
-                )
-            self.patterns[offer.label][1](offer.region)
-        except Unsupported as reason:
-            return str(reason)
-        return None
+        families, reasons = self._families(), []
+        if offer.label not in families:
+            return f"nothing is labelled {offer.label!r}. {suggestion(offer.label, families)}"
+        for rung in ("", *families[offer.label].rungs):
+            variants, reason = _supported(type(self), offer, rung)
+            if variants:
+                return None
+            reasons.append(reason)
+        return reasons[0]
+
+    def variants(self, offer: rules.Offer) -> Sequence[Variant]:
+        return _supported(type(self), offer, "")[0]
+
+    def _rungs(self, offer: rules.Offer) -> Sequence[Variant]:
+        rungs = self._families()[offer.label].rungs
+        return [variant for rung in rungs for variant in _supported(type(self), offer, rung)[0]]
+
+    def calls(self, candidate: Candidate, region: Region) -> Sequence[Call]:
+        """For its region at one set of shapes."""
+        return self._families()[candidate.label].calls(region, dict(candidate.variant))
 
 
 def gpu_names(backends: Backends) -> frozenset[str]:
-    return frozenset(name for name, own in backends.items() if isinstance(own, GpuLibrary))
+    return frozenset(name for name, own in backends.items() if isinstance(own, GpuBackend))
 
 
-def _is_product(node: Node) -> bool:
-    return is_layer(node) and math.prod((node.reads[1].shape or ())[2:]) == 1
+@lru_cache(maxsize=4096)
+def _supported(
+    backend: type[GpuBackend], offer: rules.Offer, rung: str
+) -> tuple[Sequence[Variant], str]:
+    """The variants that serve all the samples' shapes, and the first reason to refuse one."""
+    family = next(own for own in backend.families if own.label == offer.label)
+    found: list[Variant] = []
+    reasons: list[str] = []
+
+    def add(knobs: Knobs) -> None:
+        try:
+            for region in regions:
+                family.calls(region, knobs)
+            found.append(tuple(sorted(knobs.items())))
+        except Unsupported as reason:
+            reasons.append(str(reason))
+
+    try:
+        need(offer.region.inputs and offer.region.outputs, "it has no inputs or no outputs")
+        regions = at_each_shape(offer.region)
+        for knobs in (own for region in regions for own in family.variants(region, rung)):
+            add({**knobs, "rung": rung} if rung else knobs)
+    except Unsupported as reason:
+        reasons.append(str(reason))
+    return list(dict.fromkeys(found)), next(iter(reasons), "it has no variant")
 
 
-def _check_product(region: Region) -> None:
-    layer = layer_of(region)
-    is_pointwise = {*layer.window.strides, layer.groups} == {1} and not any(layer.window.pads)
-    need(is_pointwise, "it is not pointwise")
-    need(layer.activation in ("", "ReLU"), f"cuBLAS has no exact {layer.activation}")
+@lru_cache(maxsize=1)
+def _this_gpu() -> tuple[str, int] | None:
+    with suppress(ImportError, DeviceError):
+        from collage.runtime.gpu.device import this_device
+
+        return this_device().name, this_device().arch
+    return None
 
 
-def _is_batched(node: Node) -> bool:
-    is_one_matrix = (
-        node.reads and node.reads[-1].is_constant and len(node.reads[-1].shape or ()) == 2
+class Nvrtc(GpuBackend):
+    distribution = "nvidia-cuda-nvrtc"
+    families = (
+        *product.FAMILIES,
+        attention.FAMILY,
+        pools.FAMILY,
+        *copies.FAMILIES,
+        *chain.FAMILIES,
     )
-    return node.op == "MatMul" and not is_one_matrix
 
 
-def _check_batched(region: Region) -> None:
-    left, right = map(shape_of, region.nodes[0].inputs)
-    need(min(len(left), len(right)) > 1, "a factor is no matrix")
-    need(math.prod(right[:-2]) == 1 or left[:-2] == right[:-2], "it broadcasts its matrices")
-
-
-class Cublas(GpuLibrary):
+class Cublas(GpuBackend):
     distribution = "nvidia-cublas"
-    patterns: ClassVar = {
-        "product": (with_tails(*LAYERS, where=_is_product), _check_product),
-        "batched": (rules.op_predicate(_is_batched), _check_batched),
-    }
+    library = "cublasLt"
+    families = cublas.FAMILIES
 
 
-def _check_convolution(region: Region) -> None:
-    activation = layer_of(region).activation
-    need(activation in ("", "ReLU"), f"cuDNN does not fuse {activation}")
-
-
-def _check_pool(region: Region) -> None:
-    node, sizes = region.nodes[0], shape_of(region.nodes[0].reads[0])[2:]
-    window = window_of(node, node.attributes.get("kernel_shape") or sizes)
-    need(max(window.dilations) == 1, "it is dilated")
-    axes = zip(sizes, window.pads, window.taps, window.strides, strict=True)
-    floors = tuple((size + 2 * pad - taps) // stride + 1 for size, pad, taps, stride in axes)
-    need(floors == shape_of(only_output(region))[2:], "it rounds its size up")
-
-
-def _check_softmax(region: Region) -> None:
-    last = len(shape_of(only_output(region))) - 1
-    need(softmax_axis(region.nodes[0]) in (-1, last), "it works along another axis than the last")
-
-
-class Cudnn(GpuLibrary):
+class Cudnn(GpuBackend):
     distribution = "nvidia-cudnn-cu13"
-    patterns: ClassVar = {
-        "conv": (with_tails("Conv"), _check_convolution),
-        "pool": (rules.op_predicate(lambda node: node.op in _POOLS), _check_pool),
-        "softmax": (rules.op_predicate(lambda node: node.op == "Softmax"), _check_softmax),
-    }
+    library = "cudnn"
+    families = cudnn.FAMILIES
 
 
-def _check_fused(region: Region) -> None:
-    """An image's channels can be padded, but not a matrix's depth."""
-    layer, vector = layer_of(region), _CUTLASS_VECTOR
-    need(layer.groups == 1, "it has groups")
-    need(layer.window.taps or layer.depth % vector == 0, f"its depth is no multiple of {vector}")
-    need(layer.columns % vector == 0, f"its columns are no multiple of {vector}")
-    need(
-        max(layer.window.taps, default=1) <= _CUTLASS_TAPS,
-        f"it has over {_CUTLASS_TAPS} taps along an axis",
-    )
-
-
-class Cutlass(GpuLibrary):
+class Cutlass(GpuBackend):
     distribution = "nvidia-cutlass"
-    patterns: ClassVar = {"layer": (with_tails(*LAYERS), _check_fused)}
+    families = cutlass.FAMILIES
+
+    def unavailable(self) -> str | None:
+        lacks = [super().unavailable()]
+        if not compilers.cutlass_headers() and self.distribution not in (lacks[0] or ""):
+            lacks.append(
+                f"its headers are missing: pip install {self.distribution}, or set CUTLASS_PATH"
+            )
+        if not compilers.nvcc():
+            lacks.append("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME")
+        return "; ".join(filter(None, lacks)) or None
+
+    def _notice(self, folder: Path) -> str | None:
+        if not any(folder.glob("step*.gpu.*.so")):
+            return None
+        header = Path(compilers.cutlass_headers() or "", "cutlass/version.h").read_text("utf-8")
+        return f"{_CUTLASS_NOTICE}\n\n{header.partition('*/')[0]}*/\n"

@@ -15,6 +15,7 @@ from collage.files import check_parent, check_writable, if_killed, sha256
 from collage.graph.graph import Graph
 from collage.plan.plan import Plan
 from collage.runtime import ort
+from collage.runtime.gpu.schedule import LOADER
 from collage.runtime.manifest import Manifest, Step, installed_version
 
 
@@ -26,7 +27,9 @@ def finish(
     source_needs = write_source(graph, steps, folder) if compiled else []
     write_notices(backends.values(), folder)
     files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-    distributions = sorted({backends[step.backend].distribution for step in steps if step.loader})
+    # The GPU engine checks its own needs as it loads, and fits any CPU.
+    for_cpu = [step for step in compiled if step.loader != LOADER]
+    distributions = sorted({backends[step.backend].distribution for step in for_cpu if step.loader})
     frozen = None
     if plan.frozen:
         tensors = [graph.values[a.name] for a in graph.inputs if graph.values[a.name].observed]
@@ -43,7 +46,7 @@ def finish(
         graph.outputs,
         list(steps),
         source=SOURCE if compiled else steps[0].file,
-        isa=plan.target.isa if compiled else None,
+        isa=plan.target.isa if for_cpu else None,
         versions={name: installed_version(name) or "" for name in distributions},
         frozen=frozen or None,
         files=files,

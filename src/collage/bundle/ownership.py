@@ -13,6 +13,7 @@ from collage.runtime import manifest
 _PLAN = "plan.json"
 _DATA = r"(\.data|\.kernels)?"
 _LIBRARY = r"(libcollage|dnnl|custom-ops)-[0-9a-f]+\.so"
+_GPU_STEP = r"step\d+\.gpu(\.data|\.[0-9a-f]+\.(cubin|so))?"
 
 
 def foreign_files(folder: Path) -> set[str]:
@@ -37,7 +38,7 @@ def _by_name(folder: Path, files: set[str]) -> set[str]:
         return {name for name in files if re.fullmatch(pattern, name)}
 
     suffixes = "|".join(["onnx", *(rf"{re.escape(name)}(\.onnx)?" for name in backends)])
-    steps = named(rf"step\d+\.({suffixes}){_DATA}")
+    steps = named(rf"step\d+\.({suffixes}){_DATA}|{_GPU_STEP}")
     is_compiled = bool(steps or named(r"libcollage-[0-9a-f]+\.so"))
     if text is None:  # A model beside its plan is what `collage partition` leaves.
         was_bundle = bool(backends) and is_compiled

@@ -1,9 +1,9 @@
-"""Compiles regions into steps: one for each engine's region, and host sessions between them."""
+"""Compiles regions into steps: engines' regions, stretches on the GPU, and host sessions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import onnx
 
 from collage.backends.backend import Backends, EngineBackend, KernelBackend, at_rung
+from collage.backends.gpu import gpu_names
+from collage.bundle.gpu_step import write_gpu_step
 from collage.bundle.host_step import write_with_kernels
 from collage.bundle.kernel_node import Linked
 from collage.graph.custom_ops import copy_custom_ops
@@ -40,6 +42,7 @@ class Toolchain:
     backends: Backends
     objects: Mapping[str, bytes]
     has_plain_paths: bool = False  # for the calls that kernels decline
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # for the GPU, by name
 
     def link(self, folder: Path) -> Library | None:
         linkers = [b for b in self.backends.values() if isinstance(b, KernelBackend)]
@@ -58,18 +61,26 @@ def write_steps(
         for position, candidate in enumerate(placed)
         if isinstance(backend := toolchain.backends[candidate.backend], EngineBackend)
     }
-    if not engines:
+    gpu = gpu_names(toolchain.backends)
+    # Neighbours with one key share a step. The host's regions have none.
+    keys: dict[int, int | str] = {i: "gpu" for i, c in enumerate(placed) if c.backend in gpu}
+    keys |= {position: position for position in engines}
+    if not keys:
         model = whole_model(graph) if placed else source_model(graph)
         return [write_host_step(model, graph, placed, toolchain, library, folder / MODEL)]
     regions = with_the_rest([candidate.region for candidate in placed])
-    order = run_order(regions, lambda position: position not in engines)
+    order = run_order(regions, lambda position: position not in keys)
     steps: list[Step] = []
-    for engine, group in groupby(order, lambda position: position if position in engines else None):
-        if engine is not None:
-            path = folder / f"step{len(steps)}.{placed[engine].backend}"
-            steps.append(write_engine_step(extract(regions[engine]), graph, engines[engine], path))
-            continue
+    for key, group in groupby(order, keys.get):
         positions = list(group)
+        if isinstance(key, int):
+            path = folder / f"step{len(steps)}.{placed[key].backend}"
+            steps.append(write_engine_step(extract(regions[key]), graph, engines[key], path))
+            continue
+        if key == "gpu":
+            stretch, path = [placed[i] for i in positions], folder / f"step{len(steps)}.gpu"
+            steps.append(write_gpu_step(stretch, toolchain.backends, toolchain.binaries, path))
+            continue
         model = extract(united([regions[position] for position in positions]))
         kernels = [placed[position] for position in positions if position < len(placed)]
         path = folder / f"step{len(steps)}.onnx"

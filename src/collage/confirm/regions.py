@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from collage.backends.backend import EngineBackend, at_rung
+from collage.backends.gpu import GpuBackend
+from collage.bundle.gpu_step import write_gpu_step
 from collage.bundle.steps import Toolchain, write_engine_step, write_host_step
 from collage.confirm.accuracy import describe, worst_error
 from collage.confirm.untuned import Cases, Workload, untuned_text
-from collage.errors import summary
+from collage.errors import DeviceLost, summary
 from collage.files import digest
 from collage.graph.extract import extract, seed_random_ops, whole_model
 from collage.graph.graph import Graph, Value
@@ -131,6 +133,8 @@ def running_alone(
     try:
         if isinstance(backend, EngineBackend):
             step = write_engine_step(model, region.graph, at_rung(backend, candidate.rung), path)
+        elif isinstance(backend, GpuBackend):
+            step = write_gpu_step([candidate], toolchain.backends, toolchain.binaries, path)
         else:
             step = write_host_step(model, region.graph, [candidate], toolchain, library, path)
         yield load_steps(folder, [step], step.outputs, threads)
@@ -205,7 +209,7 @@ def _errors(
                     outputs = cases.outputs(run, inputs)
                 findings.append(min(_worst(cases, outputs, expected) for expected in references))
                 del run
-            except OSError:
+            except (OSError, DeviceLost):
                 raise
             except Exception as failure:
                 findings.append(summary(failure))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 from collage.backends.backend import EngineBackend, rungs_of
+from collage.backends.gpu import gpu_names
+from collage.cost.gpu import gpu_prices
 from collage.cost.playoff import finalists, heaviest
 from collage.cost.runner import Runner
 from collage.cost.standings import Kind, Standings
@@ -39,12 +41,14 @@ _FIRST_GAIN, _FAVOURITE_GAIN, _FURTHER_GAIN = 0.3, 0.12, 0.03
 _WORTH_A_TRIAL = 0.004  # of the whole, which its layers must promise, as it takes seconds
 _USUAL_TRIAL = 4.0  # seconds. A longer one must promise more.
 _PLAYOFFS = 2
+_GPU_LEAD = 0.2  # of the host's time. No backend of the CPU comes near that.
 _TOO_SMALL = Unknown("it takes too little time to be worth measuring", settled=True)
 _HOPELESS = Unknown("its like was measured, and is far behind", settled=True)
 _LOSER = Unknown("its kind seldom wins on this CPU", settled=True)
 _OUTPACED = Unknown("kernels are far ahead of the host here", settled=True)
 # Not settled, as a search without an accuracy budget would measure it.
 _OUTCLASSED = Unknown("another precision is faster here")
+_BEHIND_GPU = Unknown("the GPU is far ahead here")
 OUT_OF_BUDGET = Unknown("the budget ran out before it was measured")
 
 
@@ -59,6 +63,7 @@ class MeasuredEstimator:
         self._ratios: dict[Candidate, float] = {}  # of a measured time to the host's
         self._standings = Standings(runner)
         self._by_region: dict[Region, dict[Candidate, float]] = defaultdict(dict)  # likewise
+        self._taken_by_gpu: set[int] = set()  # the nodes on which it is far ahead
 
     def _share(self, instances: Instances) -> float:
         return sum(map(self._trials.on_host, instances)) / self._trials.total
@@ -70,9 +75,30 @@ class MeasuredEstimator:
                 yield candidate, Seconds(self._trials.on_host(candidate))
             else:
                 by_key[candidate.key].append(candidate)
+        gpu, pending = gpu_names(self._runner.backends), list(by_key.values())
+        pending.sort(key=self._share, reverse=True)
+        on_gpu = [instances for instances in pending if instances[0].backend in gpu]
+        on_gpu.sort(key=lambda instances: self._rank(instances[0]))
+        for candidate, cost in gpu_prices(on_gpu, self._runner, OUT_OF_BUDGET):
+            if isinstance(cost, Seconds) and not candidate.rung:
+                ratio = cost.value / max(self._trials.on_host(candidate), 1e-9)
+                self._taken_by_gpu.update(candidate.region.indices if ratio < _GPU_LEAD else ())
+            yield candidate, cost
+        others = [instances for instances in pending if instances[0].backend not in gpu]
+        hopeless = [instances for instances in others if self._is_behind_gpu(instances)]
+        yield from priced_alike(list(chain(*hopeless)), _BEHIND_GPU)
+        yield from self._estimate_others([each for each in others if not self._is_behind_gpu(each)])
+
+    def _is_behind_gpu(self, instances: Instances) -> bool:
+        indices = {index for candidate in instances for index in candidate.region.indices}
+        left = sum(self._trials.host_seconds[index] for index in indices - self._taken_by_gpu)
+        is_taken = left < _GPU_LEAD * sum(map(self._trials.on_host, instances))
+        return is_taken and not self._runner.backends[instances[0].backend].is_device
+
+    def _estimate_others(self, pending: Sequence[Instances]) -> Priced:
         kernels: list[Instances] = []
         engines: list[Instances] = []
-        for instances in sorted(by_key.values(), key=self._share, reverse=True):
+        for instances in pending:
             (engines if self._is_engine(instances[0]) else kernels).append(instances)
         largest = {(each[0].backend, each[0].rung): each for each in reversed(engines)}.values()
         others = [instances for instances in engines if instances not in largest]

@@ -7,10 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from collage.backends.backend import Backends, KernelBackend
+from collage.backends.gpu import GpuBackend
 from collage.backends.registry import backends_of
+from collage.bundle.gpu_step import sources_alone
 from collage.bundle.steps import Toolchain
 from collage.cost.cache import Cache
+from collage.errors import summary
 from collage.files import StrPath
+from collage.gpu.compilers import binary_name, compile_all
+from collage.gpu.recipe import Source
 from collage.kernels.abi import Code
 from collage.plan.candidate import Candidate
 from collage.plan.target import HOST, Target
@@ -56,6 +61,7 @@ class Runner:
     def compile(self, candidates: Iterable[Candidate]) -> tuple[Toolchain, Mapping[Candidate, str]]:
         """A toolchain with these candidates' kernels, and why those that failed did."""
         symbols: dict[Candidate, list[str]] = {}
+        sources: list[Source] = []
         jobs: dict[str, tuple[KernelBackend, Code]] = {}
         for candidate in candidates:
             if isinstance(backend := self.backends[candidate.backend], KernelBackend):
@@ -63,6 +69,10 @@ class Runner:
                 own = {backend.symbol(code): (backend, code) for code in codes}
                 symbols[candidate] = list(own)
                 jobs |= own
+            elif isinstance(backend, GpuBackend):
+                sources += (alone := sources_alone(candidate, self.backends))
+                symbols[candidate] = [binary_name(source, backend.arch) for source in alone]
+        binaries, _ = self.compile_for_gpu(sources)
         objects = {symbol: self.cache.get("object", symbol) for symbol in jobs}
         missing = [s for s, code in objects.items() if code is None and s not in self._failed]
         results = self.workers.map(_compile, [jobs[symbol] for symbol in missing])
@@ -75,7 +85,29 @@ class Runner:
         failures = {
             c: self._failed[s] for c, own in symbols.items() for s in own if s in self._failed
         }
-        return Toolchain(self.backends, {s: code for s, code in objects.items() if code}), failures
+        compiled = {symbol: code for symbol, code in objects.items() if code}
+        return Toolchain(self.backends, compiled, binaries=binaries), failures
+
+    @property
+    def gpu_arch(self) -> int:
+        return next(own.arch for own in self.backends.values() if isinstance(own, GpuBackend))
+
+    def compile_for_gpu(
+        self, sources: Iterable[Source]
+    ) -> tuple[dict[str, bytes], Mapping[str, str]]:
+        """Binaries by name, and why those that are missing failed."""
+        named = {binary_name(source, self.gpu_arch): source for source in set(sources)}
+        binaries = {name: code for name in named if (code := self.cache.get("object", name))}
+        if missing := [name for name in named if name not in binaries and name not in self._failed]:
+            missing.sort(key=lambda name: named[name].compiler)  # nvcc takes far longer.
+            results = self.workers.call(compile_all, [named[n] for n in missing], self.gpu_arch)
+            for name, result in zip(missing, results, strict=True):
+                if isinstance(result, bytes):
+                    binaries[name] = result
+                    self.cache.put("object", name, named[name].compiler, result)
+                else:
+                    self._failed[name] = f"it does not compile: {summary(result)}"
+        return binaries, self._failed
 
 
 @contextmanager

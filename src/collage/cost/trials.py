@@ -100,7 +100,7 @@ class Trials:
             shares = iter(self._timed(job))
         except JobFailed as failure:
             if len(trial) == 1:
-                yield from priced_alike(trial[0][0], _invalid(failure))
+                yield from priced_alike(trial[0][0], invalid(failure))
                 return
             for half in (trial[: len(trial) // 2], trial[len(trial) // 2 :]):
                 if self.has_time():
@@ -141,7 +141,7 @@ class Trials:
                     ratio = self._timed(partial(job, *_SECOND_LOOK))
                     seconds = price(ratio.value)
         except JobFailed as failure:
-            return _invalid(failure)
+            return invalid(failure)
         return Seconds(seconds, (ratio.high - ratio.low) / 2 * self.total)
 
     def _timed(self, job: Callable[[int], T]) -> T:
@@ -176,7 +176,7 @@ def _next_trial(
     return trial, later
 
 
-def _invalid(failure: JobFailed) -> Invalid:
+def invalid(failure: JobFailed) -> Invalid:
     return (Starved if isinstance(failure, JobStarved) else Invalid)(str(failure))
 
 

@@ -1,4 +1,7 @@
-"""Element-wise nodes as a small program: a whole kernel, or another's epilogue."""
+"""Element-wise nodes as a small program: a whole kernel, or another's epilogue.
+
+It needs no compiler, so the generators for the CPU and for the GPU both start from it.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass

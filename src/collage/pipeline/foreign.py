@@ -26,6 +26,7 @@ def buildable_here(
 ) -> tuple[Plan, list[Candidate]]:
     """The nearest plan and cover from which this machine can build a bundle for the plan's."""
     isa = plan.target.instructions
+    used = {name: backend for name, backend in used.items() if backend.kind != "gpu"}
     if not used or fits_here(isa.name):
         return plan, cover
     mismatch = f"The plan is for {isa.name} and this machine has {this_isa().name}"
@@ -39,7 +40,7 @@ def buildable_here(
             f"{mismatch}, and the C compiler does not link for {isa.architecture}: set CC to one "
             f"that does, such as {isa.architecture}-linux-gnu-gcc, or {_BUILD_THERE}."
         )
-    plain = [c if c.on_host else _unblocked(c, used[c.backend]) for c in cover]
+    plain = [_unblocked(c, used[c.backend]) if c.backend in used else c for c in cover]
     changed = {
         frozenset(old.region.names): new
         for old, new in zip(cover, plain, strict=True)

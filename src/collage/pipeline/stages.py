@@ -37,6 +37,10 @@ from collage.search.pins import pinned_nodes
 from collage.search.search import Placement, Search
 
 _MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
+_GPU_SHAPES = (
+    "The GPU runs only the samples' shapes, and others run on ONNX Runtime with a warning: "
+    "pass --inputs of each shape that you serve."
+)
 _TAKE_PLAIN_OPS = {"tvm", "dnnl", "openvino", "mnn", "ort_int8", HOST}
 _FOR_ACCURACY = 0.25  # of the time, kept for measuring damage and scoring
 _CLEAR_GAIN = 1.2  # A lowered plan that is predicted so much faster need not race exact ones.
@@ -48,7 +52,11 @@ def prepared(
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
     # Pins, devices, plug-ins and declared backends may know a node that a rewrite would replace.
-    is_plain = not options.pins and {HOST} < runner.backends.keys() <= _TAKE_PLAIN_OPS
+    gpu = gpu_names(runner.backends)
+    plain = _TAKE_PLAIN_OPS.union(
+        gpu and {*gpu, "cuda", "tensorrt"}
+    )  # The GPU's need the rewrites.
+    is_plain = not options.pins and {HOST} < runner.backends.keys() <= plain
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
@@ -190,6 +198,8 @@ def confirmed(
         comparison = replace(verdict.comparison, scores=plan.accuracy.scores)
         verdict = replace(verdict, comparison=comparison)
     notes = [*plan.notes, *[_MADE_UP] * workload.is_made_up]
+    if workload.has_open_sizes and gpu_names(runner.backends) & {c.backend for c in verdict.placed}:
+        notes.append(_GPU_SHAPES)
     notes += first_wrong_region(plan, workload.graph)
     if not is_told:
         notes += outcome_notes(search, verdict, options.budget, was_busy=runner.timer.was_crowded)

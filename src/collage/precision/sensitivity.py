@@ -21,7 +21,7 @@ from onnx import helper
 from collage.bundle.steps import Toolchain
 from collage.confirm.regions import running_alone
 from collage.confirm.untuned import Cases, untuned_text
-from collage.errors import summary
+from collage.errors import DeviceLost, summary
 from collage.graph.extract import whole_model
 from collage.graph.graph import Graph, Value, draws_numbers
 from collage.graph.host import host_session, replace_all, with_outputs
@@ -77,7 +77,7 @@ def measure(
                 try:
                     with running_alone(candidate, toolchain, library, Path(name), threads) as run:
                         local = _local(candidate.region, cases, cases.outputs(run, inputs), tensors)
-                except OSError:
+                except (OSError, DeviceLost):
                     raise
                 except Exception as failure:
                     findings[candidate] = summary(failure)

@@ -77,12 +77,13 @@ class Offers:
         return [candidate for candidate in found if candidate not in self.refused]
 
     def rungs_beside(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """Those of the same offers, and those of the backends that have nothing else."""
+        """Those of the same offers, and those of the offers that have nothing else."""
         offered = [(c.backend, Offer(c.region, c.label)) for c in candidates]
         for name, backend in self.backends.items():
-            if self.lowerable and not is_exact(backend):
+            if self.lowerable and (backend.kind == "gpu" or not is_exact(backend)):
                 exact = set(range(len(self.graph.nodes))) - self.lowerable
-                offered += [(name, o) for o in self.of(name, exact) if not backend.check(o)]
+                passing = (offer for offer in self.of(name, exact) if not backend.check(offer))
+                offered += [(name, offer) for offer in passing if not backend.variants(offer)]
         return [rung for own in dict.fromkeys(offered) for rung in self.rungs(*own)]
 
     def why_barred(self, backend: str, index: int) -> str | None:

@@ -7,7 +7,7 @@ kept without them too. A cover always remains, because the search is also given 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from collage.graph.order import disjoint
 from collage.graph.region import Region
@@ -17,9 +17,9 @@ from collage.rules import Offer
 from collage.search.offers import Offers
 
 
-def pruned(offers: Offers, backend: str) -> list[Candidate]:
+def pruned(offers: Offers, backend: str, taken: Container[int] = ()) -> list[Candidate]:
     families: dict[str, list[Offer]] = defaultdict(list)
-    for offer in offers.of(backend):
+    for offer in offers.of(backend, taken):
         families[offer.label].append(offer)
 
     def largest(family: Sequence[Offer]) -> list[Offer]:
@@ -43,7 +43,7 @@ def pruned(offers: Offers, backend: str) -> list[Candidate]:
     if len(families) > 1:
         for family in families.values():
             kept += largest([offer for offer in family if not cuts_into_another(offer)])
-    offered = set(offers.of(backend))
+    offered = set(offers.of(backend, taken))
     kept += [part for offer in kept if (part := _without_prologue(offer)) in offered]
     return [c for offer in dict.fromkeys(kept) for c in offers.candidates(backend, offer)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from collage.backends.gpu import gpu_names
+from collage.backends.gpu import GENERATED, gpu_names
 from collage.cost.estimator import Estimator, pairs
 from collage.graph.region import Region
 from collage.graph.work import is_discontinuous
@@ -21,6 +21,7 @@ from collage.search.reorders import Reorders
 from collage.search.transfers import cheapest_with_transfers, transfer_seconds
 
 _CLOSE = 1.15  # A cover that is predicted to cost this much more may still win the race.
+_CLOSE_TO_GPU = 2.0  # Likewise, where the best one's copies are only estimated.
 _WORTH_LOWERING = 1.04  # times as fast. Less may be luck.
 
 # For those of the candidates that fail or give wrong results, why.
@@ -158,14 +159,17 @@ class Search:
         is_last_resort = bool(listed) and all(spec.ops is not None for spec in listed)
         for name in self._others if is_last_resort else [HOST, *self._others]:
             if self._prune and name != HOST:
-                yield from pruned(offers, name)
+                yield from (kept := pruned(offers, name))
+                if name in self._gpu - {GENERATED} and GENERATED in self._gpu:
+                    taken = {index for candidate in kept for index in candidate.region.indices}
+                    yield from pruned(offers, GENERATED, taken)  # what that library leaves
             else:
                 yield from (c for offer in offers.of(name) for c in offers.candidates(name, offer))
 
     def _alternatives(
         self, best: list[Candidate], costs: Mapping[Candidate, Cost]
     ) -> list[list[Candidate]]:
-        """A cover without engines, a more exact one, and a nearly as cheap one without kernels."""
+        """A cover without engines, a more exact one, and close ones without kernels or the GPU."""
         graph, backends = self.offers.graph, self.offers.backends
         error_sensitive: set[int] = set()  # nodes whose rounding errors may tip a later decision
         for node in reversed(graph.nodes):
@@ -177,6 +181,7 @@ class Search:
             (lambda c: backends[c.backend].kind != "engine", math.inf),
             (lambda c: c.on_host or error_sensitive.isdisjoint(c.region.indices), math.inf),
             (lambda c: backends[c.backend].kind != "kernel", _CLOSE),
+            (lambda c: c.backend not in self._gpu, _CLOSE_TO_GPU),
         ]
         covers = [best]
         for allows, dearest in (view for view in views if not all(map(view[0], best))):

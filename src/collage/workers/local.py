@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from collage.errors import CollageError, summary
+from collage.errors import CollageError, DeviceLost, summary
 from collage.graph.memory import release_memory
 from collage.plan.machine import usable_cores, usable_memory
 from collage.runtime import ort
@@ -41,6 +41,10 @@ class JobStarved(JobFailed):
 
 class HostFailed(JobFailed):
     """ONNX Runtime raised the job's error."""
+
+
+class DeviceFailed(JobFailed):
+    """A job has left its worker's device unusable."""
 
 
 def compiler_count() -> int:
@@ -135,7 +139,10 @@ class Workers:
             raise
         finally:
             self._busy.discard(worker)
-        self._idle.append(worker)
+        if not succeeded and isinstance(result, DeviceFailed):
+            worker.close()
+        else:
+            self._idle.append(worker)
         if not succeeded:
             raise result
         return result  # type: ignore[no-any-return]
@@ -194,4 +201,6 @@ def _failure(error: Exception) -> Exception:
         return OSError(summary(error))
     if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
         return JobStarved(summary(error))
+    if isinstance(error, DeviceLost):
+        return DeviceFailed(summary(error))
     return (HostFailed if ort.has_raised(error) else JobFailed)(summary(error))

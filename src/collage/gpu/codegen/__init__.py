@@ -1,0 +1,1 @@
+"""From a kernel's description to CUDA source. Nothing here knows of graphs."""

@@ -1,0 +1,1 @@
+"""Which regions each GPU backend takes, and what it makes of them."""
