@@ -134,7 +134,7 @@ def test_any_window_of_a_generated_convolution(
     x, filters = net.input("x", noise(2, channels, 7, 8)), weights(columns, channels, *taps)
     y = net.Conv(x, filters, strides=strides, dilations=dilations, pads=pads)
     scale = np.linspace(1, 2, 2, dtype=np.float32).reshape(2, 1, 1, 1)
-    check(net, net.Mul(y, scale), rung=rung, labels=["product"])
+    check(net, net.Mul(y, scale), rung=rung, labels=["product"], most_variants=3)
 
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])

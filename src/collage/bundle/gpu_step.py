@@ -14,6 +14,7 @@ from collage.gpu.compilers import binary_name, with_compiled
 from collage.gpu.linker import Bound, Linker, Place
 from collage.gpu.recipe import Source
 from collage.gpu.shapes import at_each_shape
+from collage.gpu.uniform import uniform_axes
 from collage.graph.graph import Value
 from collage.graph.merge import united
 from collage.graph.region import Region
@@ -50,7 +51,7 @@ def write_gpu_step(
         for region in at_each_shape(whole):
             linked = _linked(region, candidates, backends)
             inputs = [region.graph.values[name] for name in taken]
-            schedules.append(_schedule(linked, inputs, region.outputs, weights, first.arch))
+            schedules.append(_schedule(linked, inputs, region, weights, first.arch))
             launches += linked.launches
     sources = (launch.recipe.source for launch in launches if launch.recipe.source)
     for name, binary in with_compiled(binaries, sources, first.arch).items():
@@ -108,7 +109,7 @@ class _WeightFile:
 def _schedule(
     linked: _Linked,
     inputs: Sequence[Value],
-    outputs: Sequence[Value],
+    region: Region,
     weights: _WeightFile,
     arch: int,
 ) -> Schedule:
@@ -130,9 +131,10 @@ def _schedule(
     def port(value: Value) -> Port:
         if value not in linked.ports:
             return Port(shape_of(value), str(value.dtype), 0, contents_of(value.array()))
-        return Port(shape_of(value), str(value.dtype), address(linked.ports[value]).offset)
+        offset, axes = address(linked.ports[value]).offset, uniform_axes(region.graph, value)
+        return Port(shape_of(value), str(value.dtype), offset, uniform_axes=axes)
 
     size = max((offset + buffer.bytes for buffer, offset in offsets.items()), default=0)
     return Schedule(
-        [*map(port, inputs)], [*map(port, outputs)], [*map(addressed, linked.launches)], size
+        [*map(port, inputs)], [*map(port, region.outputs)], [*map(addressed, linked.launches)], size
     )

@@ -24,6 +24,10 @@ def storage(knobs: Knobs) -> str:
     return STORAGE[knobs.get("rung", "")]
 
 
+def without_rung(knobs: Knobs) -> Knobs:
+    return {name: value for name, value in knobs.items() if name != "rung"}
+
+
 @dataclass(frozen=True)
 class Tensor:
     value: Value

@@ -20,7 +20,7 @@ void start_barrier(Barrier*, int count);
 void arrive(Barrier*), arrive_in(Barrier*, int block), expect_bytes(Barrier*, int bytes);
 void await_phase(Barrier*, int parity);
 void emulate_copy(void* to, const void* source);
-void arrive_after_copies(Barrier*);
+void arrive_after_copies(Barrier*), commit_copies(), emulate_await_copies(int pending);
 void emulate_copy_bulk(void* to, const void* source, int bytes, Barrier*, int blocks);
 void copy_patches(void* to, const TensorMap*, int channel, int x, int y, int image, int dx, int dy, Barrier*);
 void copy_to_block(float* to, const float* x, Barrier*, int block);
@@ -47,6 +47,7 @@ float fminf(float, float), fmaxf(float, float), copysignf(float, float), fmaf(fl
 
 #define coarse_tanh tanhf
 #define __expf expf
+#define quick_exp expf
 #define __fdividef(a, b) ((a) / (b))
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline void __syncthreads() { emulate_barrier(BLOCK_SCOPE); }
@@ -80,7 +81,7 @@ template <int COUNT> void wgmma(bfloat16, float (&sums)[COUNT], const unsigned (
 inline int same_in_warp(int x) { return x; }
 template <int> void give_registers() {}
 template <int> void take_registers() {}
-inline void await_copies() {}
+template <int PENDING> void await_copies() { emulate_await_copies(PENDING); }
 inline void prefetch(const void*, int) {}
 inline void prefetch_map(const TensorMap*) {}
 inline void publish_barriers() {}

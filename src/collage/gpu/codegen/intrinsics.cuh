@@ -44,10 +44,28 @@ inline char* shared_memory() {
 }
 inline unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
+// Off by two units in the last place. It flushes denormals.
+inline float quick_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
 inline float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// 16 bytes, or zeros where the source is not real.
+template <bool THROUGH_L1>
+inline void copy_async(void* to, const void* source, bool is_real) {
+  const unsigned address = shared_address(to), size = is_real ? 16 : 0;
+  if (THROUGH_L1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+}
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+inline void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Four 8x8 matrices, of which each lane names one row.
 template <bool TRANSPOSED>
@@ -131,19 +149,9 @@ inline void await_phase(Barrier* barrier, int parity) {
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-// 16 bytes, or zeros where the source is not real.
-template <bool THROUGH_L1>
-inline void copy_async(void* to, const void* source, bool is_real) {
-  const unsigned address = shared_address(to), size = is_real ? 16 : 0;
-  if (THROUGH_L1)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
-  else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
-}
 inline void arrive_after_copies(Barrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // These count their bytes on a barrier of the block that gets them.
 template <int BLOCKS>

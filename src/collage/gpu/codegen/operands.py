@@ -61,11 +61,15 @@ def is_packet(view: View, vector: int) -> bool:
     return last == 1 and not any(stride % vector for stride in (*outer, view.offset))
 
 
+def address(shape: Shape, view: View) -> str:
+    """Of the element at the variables `row` and `column`."""
+    return f"t.{view.name} + ({row_start(shape, view)} + column * {view.strides[-1]})"
+
+
 def access(verb: str, array: str, shape: Shape, view: View, vector: int) -> str:
-    """A load or a store of one vector, at the variables `row` and `column`."""
-    stride = view.strides[-1]
-    address = f"t.{view.name} + ({row_start(shape, view)} + column * {stride})"
-    return f"{verb}<{stride}, {int(is_packet(view, vector))}>({array}, {address});"
+    """A load or a store of one vector there."""
+    form = f"{view.strides[-1]}, {int(is_packet(view, vector))}"
+    return f"{verb}<{form}>({array}, {address(shape, view)});"
 
 
 def stores(array: str, shape: Shape, view: View, vector: int, signature: Signature) -> str:
@@ -101,6 +105,8 @@ def kernel(
     for output in signature.outputs:
         fields += [f"{C_TYPES[dtype]}* {name};" for name, dtype in signature.copies(output).items()]
     tensors = f"struct Tensors {{ {' '.join(fields)} boolean* flag; }};"
+    head += constants({"IS_BACKWARD": signature.is_backward})
+    head += "".join(f"#define {n}\n" for n in __import__("os").environ.get("TRICKS", "").split())
     text = f'{head}#include "common.cuh"\n{tensors}\n{body}'
     config = {"blocks": blocks, "threads": threads, "shared_bytes": shared_bytes}
     return Recipe("kernel", config, Source("nvrtc", text))

@@ -16,8 +16,9 @@ struct Tile {
 
   explicit Tile(int turn) : number(blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER)) {}
   bool exists() const { return number < TILES; }
-  int first_row() const { return (number / (STACK * COLUMN_TILES) * SHARERS + blockIdx.x % SHARERS) * TILE_ROWS; }
-  int panel() const { return number % (STACK * COLUMN_TILES); }
+  unsigned place() const { return IS_BACKWARD && exists() ? TILES - 1 - number : number; }
+  int first_row() const { return (place() / (STACK * COLUMN_TILES) * SHARERS + blockIdx.x % SHARERS) * TILE_ROWS; }
+  int panel() const { return place() % (STACK * COLUMN_TILES); }
   static int part() { return blockIdx.x % PARTS; }
 };
 
@@ -121,7 +122,7 @@ inline void fill_stages(const Tensors& t, const TensorMap* map) {
   if (is_leader) {
     if (COPIER != GATHER) prefetch_map(map);
     EACH(step, EARLY) copy_weights(Stage(step), weights_of(t, Tile(0), step));
-    if (STEPS > EARLY && Tile(0).first_row() == 0) prefetch(weights_of(t, Tile(0), EARLY), (STEPS - EARLY) * WEIGHT_BYTES);
+    if (STEPS > EARLY && Tile(0).number < STACK * COLUMN_TILES && blockIdx.x % SHARERS == 0) prefetch(weights_of(t, Tile(0), EARLY), (STEPS - EARLY) * WEIGHT_BYTES);
   }
   await_inputs();
   Stage stage(0);
@@ -134,5 +135,7 @@ inline void fill_stages(const Tensors& t, const TensorMap* map) {
       if (is_leader && !is_early) copy_weights(stage, weights + step * WEIGHT_BYTES);
     }
   }
-  if (COPIER == GATHER) await_copies();
+  if (COPIER == GATHER) commit_copies(), await_copies<0>();
+  // An arrival at a block that has ended is a fault, so it stays until the others' have landed.
+  if (SHARERS > 1) EACH(i, STAGES) await_phase(stage.empty(), stage.parity ^ 1), stage.advance();
 }

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
-from collage.gpu.call import HALVES, Call, Family, Operands, Tensor, Weights, storage
+from collage.gpu.call import HALVES, Call, Family, Operands, Tensor, Weights, storage, without_rung
 from collage.gpu.codegen.images import Depthwise
 from collage.gpu.codegen.operands import View
 from collage.gpu.codegen.product import Product
@@ -77,10 +77,6 @@ def _call(
     return [Call(routine, {"weights": weights, **inputs}, {"output": output})]
 
 
-def _tiling(knobs: Knobs) -> Tiling:
-    return Tiling(**{name: value for name, value in knobs.items() if name != "rung"})
-
-
 def _epilogue(
     region: Region, dtype: str | None
 ) -> tuple[Epilogue, dict[str, Tensor | Weights], View]:
@@ -109,7 +105,7 @@ def _epilogue(
 def _layer(region: Region, knobs: Knobs) -> list[Call]:
     (layer, problem), dtype = _aligned(anchored(region)[0], knobs.get("rung", "")), storage(knobs)
     epilogue, inputs, written = _epilogue(region, dtype)
-    routine = Product(problem, _tiling(knobs), epilogue, written)
+    routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
     inputs["input"], output = layer.input(dtype), layer.tensor(only_output(region), dtype)
     return _call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
 
@@ -131,7 +127,7 @@ def _stack(region: Region, knobs: Knobs) -> list[Call]:
     epilogue = Epilogue(_ADD_BIAS, shape, [View("bias", (problem.columns, 0, 1))])
     written = View("output", (math.prod(shape[1:]), problem.columns, 1))
     inputs = {"input": fused.layers[0].input(dtype), "bias": fused.bias("float32")}
-    routine = Product(problem, _tiling(knobs), epilogue, written)
+    routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
     return _call(knobs, routine, fused.filters, inputs, fused.output(dtype))
 
 

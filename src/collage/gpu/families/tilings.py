@@ -75,7 +75,7 @@ def likeliest_tilings(problem: Problem) -> list[Tiling]:
     def kinds(t: Tiling) -> list[object]:
         return [(t.rows, t.columns, t.parts), (t.rows, t.groups, t.teams, t.sharers, t.copier)]
 
-    while cycles and len(chosen) < (min(_KEPT, 8) if problem.is_split else _KEPT):
+    while cycles and len(chosen) < _KEPT:
         best = min(cycles, key=lambda t: cycles[t] * 1.04 ** sum(seen[k] for k in kinds(t)))
         del cycles[best]
         chosen.append(best)

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from collage.errors import DeviceError
-from collage.runtime.gpu import cublas, cudnn
+from collage.runtime.gpu import cublas, cudnn, cudnn_graph
 from collage.runtime.gpu.device import call, free_with, this_device
 from collage.runtime.gpu.lane import Config, Lane, Launcher, Pointers
 
@@ -100,7 +100,7 @@ LAUNCHERS: Mapping[str, Callable[[Lane, Config, str], Launcher]] = {
     "kernel": _kernel,
     "cutlass": _cutlass,
     "cublas.product": cublas.product,
-    "cudnn.convolution": cudnn.convolution,
+    "cudnn.convolution": cudnn_graph.convolution,
     "cudnn.pool": cudnn.pool,
     "cudnn.softmax": cudnn.softmax,
 }

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from collage.plan.decode import decoded
@@ -39,6 +40,7 @@ class Port:
     dtype: str
     offset: int
     contents: str = ""  # of an input that is compiled in, and has no place
+    uniform_axes: tuple[int, ...] = ()  # along which kernels presume that an input repeats itself
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Compiled:
 
 def contents_of(array: NDArray[Any]) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def repeats_along(array: NDArray[Any], axis: int) -> bool:
+    return np.broadcast_to(array.take([0], axis), array.shape).tobytes() == array.tobytes()
 
 
 def beside(path: Path, name: str) -> Path:

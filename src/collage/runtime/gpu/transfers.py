@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from collage.plan.machine import usable_cpus
 from collage.runtime.gpu.device import Pinned, Stream
-from collage.runtime.gpu.schedule import Port
+from collage.runtime.gpu.schedule import Port, repeats_along
 
 _PIECE_BYTES = 2 << 20
 _MOST_COPIERS = 4  # One thread copies at a fraction of the bus's rate.
@@ -31,10 +31,12 @@ class Upload:
     def __init__(self, port: Port, arena: int, stream: Stream) -> None:
         self._to, self._stream, self._staged = arena + port.offset, stream, Pinned(_size(port))
         self._elements = np.asarray(self._staged).view(port.dtype)
-        self._step = _PIECE_BYTES // self._elements.itemsize
+        self._step, self._uniform_axes = _PIECE_BYTES // self._elements.itemsize, port.uniform_axes
 
     def start(self, array: NDArray[Any]) -> None:
         """A large array goes in pieces, each of which travels while the next are staged."""
+        if not all(repeats_along(array, axis) for axis in self._uniform_axes):
+            raise ValueError("the GPU has no code for a mask that differs so from the samples'")
         staged, elements, step = self._elements, array.reshape(-1), self._step
 
         def stage(first: int) -> int:
