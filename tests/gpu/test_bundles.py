@@ -138,6 +138,16 @@ def test_a_size_that_was_compiled_in_is_checked_in_each_call(tmp_path):
         assert is_right(session, model, net.feeds | {"other": noise(5)})
 
 
+def test_a_mask_that_was_presumed_to_repeat_is_checked_in_each_call(tmp_path):
+    net = Net()
+    small = net.input("small", noise(1, 4), ["rows", 4])
+    model = net.model(net.Relu(net.Expand(small, np.array([3, 4]))))
+    session = collage.load(built(model, net.feeds, tmp_path, pin={"Expand": "ort"}))
+    assert is_right(session, model, net.feeds)
+    with pytest.warns(RuntimeWarning, match="the GPU has no code for a mask"):
+        assert is_right(session, model, {"small": noise(3, 4)})
+
+
 def test_large_arrays_travel_in_pieces(tmp_path):
     net = Net()
     model = net.model(net.Relu(net.input("x", noise(1100, 1001)[:, :1000])))

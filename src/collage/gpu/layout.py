@@ -23,7 +23,16 @@ from collage.kernels.family import need, shape_of
 Ghost = NDArray[np.uint8]
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_TYPES = ("bool", "float32", "int32", "int64")
+_TYPES = ("bool", "float16", "float32", "int32", "int64")
+_MAKING_IMAGES = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+_KEEPING_IMAGES = (
+    "Concat",
+    "DepthToSpace",
+    "InstanceNormalization",
+    "Pad",
+    "Resize",
+    "SpaceToDepth",
+)
 _MOST_ELEMENTS = 2**29  # Kernels count in 32 bits, and CUTLASS counts bytes.
 
 
@@ -31,10 +40,8 @@ _MOST_ELEMENTS = 2**29  # Kernels count in 32 bits, and CUTLASS counts bytes.
 def _images(graph: Graph) -> set[Value]:
     images: set[Value] = set()
     for node in (node for node in graph.nodes if len(node.outputs[0].shape or ()) in (3, 4)):
-        keeps_layout = kind_of(node) <= Kind.BROADCAST or node.op == "Concat"
-        if node.op in ("Conv", "AveragePool", "MaxPool") or (
-            keeps_layout and images & {*node.reads}
-        ):
+        keeps_layout = kind_of(node) <= Kind.BROADCAST or node.op in _KEEPING_IMAGES
+        if node.op in _MAKING_IMAGES or (keeps_layout and images & {*node.reads}):
             images.add(node.outputs[0])
     return images
 

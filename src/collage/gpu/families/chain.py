@@ -11,6 +11,7 @@ import numpy as np
 from collage import rules
 from collage.gpu.call import Call, Family
 from collage.gpu.codegen.chain import Chain, copy
+from collage.gpu.codegen.operands import View, merged
 from collage.gpu.families.translate import GpuTranslation, broadcast, is_row_wise
 from collage.gpu.layout import (
     RESHAPES,
@@ -27,6 +28,7 @@ from collage.graph.graph import Graph, Node, Value
 from collage.graph.region import Region
 from collage.graph.work import Kind, kind_of
 from collage.kernels.family import Knobs, need, only_output, shape_of
+from collage.kernels.matching.translate import is_elementwise, normalized_by_channel
 from collage.kernels.program import Instruction, Program
 
 _ELEMENTS_OF_A_LANE = (8, 32, 4, 64)
@@ -95,6 +97,32 @@ def _reduction(region: Region, knobs: Knobs) -> list[Call]:
     return [Call(routine, {"input": operand(tensor)}, {"output": output})]
 
 
+def _normalization(region: Region, knobs: Knobs) -> list[Call]:
+    """Of an image, with the element-wise nodes behind. A row is a plane of pixels."""
+    (node, *after), output = region.nodes, row_major(only_output(region))
+    data, shape, translation = node.reads[0], shape_of(output.value), GpuTranslation()
+    is_image = shape == shape_of(data) and len(shape) == 4 and data.dtype == np.float32
+    need(node.op == "InstanceNormalization" and is_image, "it does not normalise float32 images")
+    translation.redefine(
+        node.outputs[0], normalized_by_channel(translation, node, translation.slot(data))
+    )
+    translation.add(after)
+    views, inputs = translation.bound(region.graph, shape, laid_out=row_major)
+    pixels = [View(view.name, view.strides[2:]) for view in views]
+    need(len(merged(shape[2:], pixels)[0]) == 1, "an operand differs by row or column alone")
+    *read, written = (
+        replace(view, strides=(*view.strides[:2], view.strides[3 if shape[3] > 1 else 2]))
+        for view in (*views, view_of("output", ghost_of(output)))
+    )
+    rows, program = (*shape[:2], math.prod(shape[2:])), translation.program(output.value)
+    routine = Chain(program, rows, read, written, knobs.get("lanes", 0))
+    return [Call(routine, inputs, {"output": output})]
+
+
+def _normalizes_images(node: Node) -> bool:
+    return node.op == "InstanceNormalization" and len(node.reads[0].shape or ()) == 4
+
+
 def _with_lanes(family: Family) -> Family:
     def variants(region: Region, rung: str) -> list[Knobs]:
         routine = family.calls(region, {})[0].routine
@@ -108,7 +136,9 @@ def _with_lanes(family: Family) -> Family:
     return replace(family, variants=variants)
 
 
+_NORMALIZATIONS = rules.fuse(rules.op_predicate(_normalizes_images), is_elementwise)
 FAMILIES = [
+    _with_lanes(Family("normalization", _NORMALIZATIONS, _normalization)),
     _with_lanes(Family("chain", rules.cones(is_row_wise, is_move), _chain)),
     _with_lanes(Family("reduction", rules.op_predicate(lambda n: n.op in _REDUCTIONS), _reduction)),
 ]

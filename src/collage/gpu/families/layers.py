@@ -22,7 +22,8 @@ from collage.kernels.matching.anchor import anchor_of, constant_weights
 from collage.kernels.matching.post_ops import Op, PostOp, Tail, per_channel, tail_of, with_post_ops
 from collage.kernels.sizes import round_up
 
-OPS = ("Conv", "Gemm", "MatMul")
+OPS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
+_TRANSPOSING = ("transA", "transBatchA", "transBatchB")
 _ACTIVATIONS: dict[PostOp, str] = {
     (Op.RELU, 0, 0): "relu",
     (Op.GELU_ERF, 0, 0): "gelu",
@@ -60,7 +61,7 @@ class Layer:
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op == "Conv"
+        return self.node.op in ("Conv", "ConvTranspose")
 
     @property
     def groups(self) -> int:
@@ -114,7 +115,7 @@ def layer_of(node: Node) -> Layer:
         window = window_of(node, weights[2:])
         return Layer(node, Problem((images, *sizes, channels), window, tuple(extent), columns))
     need(len(weights) == 2, "its weights are not one matrix")
-    need(not node.attributes.get("transA"), "its rows are transposed")
+    need(not any(map(node.attributes.get, _TRANSPOSING)), "its rows are transposed")
     need(bias is None or per_channel(bias, result, -1) is not None, "its bias differs by row")
     image = math.prod(data[:-1]), 1, 1, data[-1]
     return Layer(node, Problem(image, Window((1, 1)), (1, 1), shape_of(result)[-1]))

@@ -1,7 +1,7 @@
 """Generated convolutions and products with their epilogues. A product's knobs are a `Tiling`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from collage.kernels.family import Knobs, need, only_output, shape_of
 from collage.kernels.matching.translate import is_elementwise
 from collage.kernels.program import Instruction, Program
 
-_HOPPER = range(90, 91)
+HOPPER = range(90, 91)
 _ADD_BIAS = Program(
     (Instruction("accumulator"), Instruction("operand"), Instruction("add", (0, 1)))
 )
@@ -58,7 +58,7 @@ def _filters(layer: Layer, problem: Problem) -> NDArray[Any]:
     return np.pad(filters, [(0, 0), (0, 0), (first, spare), (0, 0)])
 
 
-def _call(
+def product_call(
     knobs: Knobs,
     routine: Product,
     filters: Callable[[], NDArray[Any]],
@@ -77,11 +77,11 @@ def _call(
     return [Call(routine, {"weights": weights, **inputs}, {"output": output})]
 
 
-def _epilogue(
-    region: Region, dtype: str | None
+def epilogue_of(
+    region: Region, layer: Layer, after: Sequence[Node], dtype: str | None
 ) -> tuple[Epilogue, dict[str, Tensor | Weights], View]:
     """With its operands, and the view of the output."""
-    (layer, after), result = anchored(region), only_output(region)
+    result = only_output(region)
     accumulator, shape = layer.node.outputs[0], shape_of(result)
     need(shape == shape_of(accumulator), "what follows it changes its shape")
     order = list(range(len(shape)))
@@ -104,14 +104,14 @@ def _epilogue(
 
 def _layer(region: Region, knobs: Knobs) -> list[Call]:
     (layer, problem), dtype = _aligned(anchored(region)[0], knobs.get("rung", "")), storage(knobs)
-    epilogue, inputs, written = _epilogue(region, dtype)
+    epilogue, inputs, written = epilogue_of(region, *anchored(region), dtype)
     routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
     inputs["input"], output = layer.input(dtype), layer.tensor(only_output(region), dtype)
-    return _call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
+    return product_call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
 
 
 def _depthwise(region: Region, knobs: Knobs) -> list[Call]:
-    layer, (epilogue, inputs, _) = anchored(region)[0], _epilogue(region, None)
+    layer, (epilogue, inputs, _) = anchored(region)[0], epilogue_of(region, *anchored(region), None)
     problem, data = layer.problem, layer.node.reads[0]
     need(layer.groups == problem.columns == problem.image[3], "it is not depthwise")
     inputs["input"] = operand(layer.tensor(data, None))
@@ -128,7 +128,7 @@ def _stack(region: Region, knobs: Knobs) -> list[Call]:
     written = View("output", (math.prod(shape[1:]), problem.columns, 1))
     inputs = {"input": fused.layers[0].input(dtype), "bias": fused.bias("float32")}
     routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
-    return _call(knobs, routine, fused.filters, inputs, fused.output(dtype))
+    return product_call(knobs, routine, fused.filters, inputs, fused.output(dtype))
 
 
 def _variants(region: Region, rung: str) -> list[Knobs]:
@@ -147,6 +147,6 @@ def _with_epilogues(*, has_groups: bool) -> rules.Rule:
 
 FAMILIES = [
     Family("depthwise", _with_epilogues(has_groups=True), _depthwise),
-    Family("product", _with_epilogues(has_groups=False), _layer, _variants, HALVES, _HOPPER),
-    Family("stack", STACKS, _stack, _variants, HALVES, _HOPPER),
+    Family("product", _with_epilogues(has_groups=False), _layer, _variants, HALVES, HOPPER),
+    Family("stack", STACKS, _stack, _variants, HALVES, HOPPER),
 ]
