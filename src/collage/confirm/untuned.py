@@ -33,7 +33,7 @@ class Cases:
 
     samples: Sequence[Feeds]
     untuned: Sequence[Feeds] = ()
-    may_decline: bool = False  # the untuned ones; a pin is obeyed, and a GPU keeps to its shapes
+    may_decline: bool = False  # the untuned ones; a pin is obeyed, and the GPU refuses a few
 
     @property
     def all(self) -> list[Feeds]:

@@ -49,6 +49,7 @@ class Weights:
     compute: Callable[[], NDArray[Any]]
     size: int
     dtype: str = "float32"
+    role: str = ""  # It differs where the same operand is packed in another order at another shape.
 
     def array(self) -> NDArray[Any]:
         with np.errstate(over="ignore"):  # The check of the region finds what overflows.

@@ -89,6 +89,7 @@ def _any_of(*ops: str) -> rules.Rule:
 
 def _nothing(region: Region, knobs: Knobs) -> list[Call]:
     """What it reads and gives must still be able to cross."""
+    need(all(map(is_folded, region.nodes)), "what follows from its sizes is too large")
     for value in (*region.inputs, *region.outputs):
         row_major(value)
     return []

@@ -64,6 +64,7 @@ def product_call(
     filters: Callable[[], NDArray[Any]],
     inputs: Operands,
     output: Tensor,
+    role: str = "",
 ) -> list[Call]:
     problem, tiling = routine.problem, routine.tiling
     need(problem.steps % tiling.parts == 0, "its depth does not divide into the parts")
@@ -73,6 +74,7 @@ def product_call(
         lambda: routine.packed(filters().reshape(shape)),
         routine.packed_size,
         "bfloat16" if problem.is_split else storage(knobs),
+        role,
     )
     return [Call(routine, {"weights": weights, **inputs}, {"output": output})]
 
@@ -107,7 +109,9 @@ def _layer(region: Region, knobs: Knobs) -> list[Call]:
     epilogue, inputs, written = epilogue_of(region, *anchored(region), dtype)
     routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
     inputs["input"], output = layer.input(dtype), layer.tensor(only_output(region), dtype)
-    return product_call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
+    is_paired = problem.image != layer.problem.image
+    role = f"paired behind {layer.problem.window.before[1] % 2}" if is_paired else ""
+    return product_call(knobs, routine, lambda: _filters(layer, problem), inputs, output, role)
 
 
 def _depthwise(region: Region, knobs: Knobs) -> list[Call]:

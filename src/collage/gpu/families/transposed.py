@@ -43,6 +43,7 @@ def _layer(region: Region, rung: str) -> Layer:
     need(math.prod(window.strides) <= _MOST_PHASES, f"it has over {_MOST_PHASES} phases")
     images, channels, *sizes = image_shape(node.reads[0])
     _, columns, *extent = image_shape(node.outputs[0])
+    need(np.all(np.less_equal(window.strides, extent)), "its output is smaller than its stride")
     problem = Problem((images, *sizes, channels), window, tuple(extent), columns, is_split=not rung)
     return Layer(node, problem).aligned(problem.run)
 
@@ -52,7 +53,7 @@ def _phases(whole: Problem) -> dict[Pair, Problem]:
     window, found = whole.window, {}
     strides, pads = np.array(window.strides), np.array(window.before)
     taps = -(-np.array(window.taps) // strides)
-    for first in product(*map(range, np.minimum(strides, whole.extent))):
+    for first in product(*map(range, window.strides)):
         extent = -(-np.subtract(whole.extent, first) // strides)
         before = taps - 1 - (pads + first) // strides
         after = extent + taps - 1 - before - whole.image[1:3]

@@ -48,7 +48,7 @@ class Lane:
         self.workspace = Memory(0)
 
     def reserve(self, size: int) -> None:
-        """It may move the workspace, so all launchers are made before any is captured."""
+        """It may move the workspace. Whoever has captured launches must keep the old one."""
         if size > self.workspace.size:
             self.workspace = Memory(size)
 

@@ -80,7 +80,9 @@ def _tensor_map(layout: Config, address: int) -> ctypes.Array[ctypes.c_char]:
 
 def _cutlass(lane: Lane, config: Config, binary: str) -> Launcher:
     """A shared library that was compiled from `cutlass.cu`."""
-    function = ctypes.CDLL(str(lane.binary_path(binary))).collage_layer
+    if binary not in lane.loaded:
+        lane.loaded[binary] = ctypes.CDLL(str(lane.binary_path(binary))).collage_layer
+    function = lane.loaded[binary]
     sizes = (ctypes.c_int * len(config["sizes"]))(*config["sizes"])
 
     def launch(pointers: Pointers) -> None:
