@@ -100,10 +100,10 @@ def test_large_weights_serve_other_shapes_and_are_stored_once(backend, tmp_path)
 def test_weights_that_a_size_scales_are_packed_again(tmp_path):
     net = Net()
     x = net.input("x", noise(2, 128), ["rows", 128])
-    model = net.model(
-        net.Mul(net.MatMul(x, weights(128, 136)), net.Cast(net.Shape(x, end=1), to=1))
-    )
-    bundle = built(model, net.feeds, tmp_path, pin={"MatMul": "cublas", "Mul": "cublas"})
+    scale = net.Mul(noise(136), net.Cast(net.Shape(x, end=1), to=1))
+    y = net.MatMul(x, weights(128, 136))
+    model = net.model(net.BatchNormalization(y, scale, noise(136), noise(136), 1 + noise(136) ** 2))
+    bundle = built(model, net.feeds, tmp_path, pin={"BatchNormalization": "cublas"})
     assert is_right(collage.load(bundle), model, {"x": noise(5, 128)})
 
 
