@@ -113,11 +113,13 @@ def test_a_library_refuses_what_is_past_its_limits(backend, filters, attributes,
     assert [refusal.reason for refusal in plan.refused] == [reason]
 
 
-def test_samples_of_too_many_shapes_are_refused():
+def test_too_many_frozen_shapes_are_refused():
     net = Net()
     model = net.model(net.Relu(net.input("x", noise(1), ["length"])))
     samples = [{"x": noise(length)} for length in range(1, 18)]
-    plan = collage.partition(model, inputs=samples, backends=["nvrtc"], estimator="mock")
+    plan = collage.partition(
+        model, inputs=samples, backends=["nvrtc"], estimator="mock", freeze=True
+    )
     assert [refusal.reason for refusal in plan.refused] == [
         "the samples have over 16 sets of shapes"
     ]

@@ -53,6 +53,12 @@ def test_moves_are_read_through():
     check(net, net.Add(net.Mul(left, backwards), picked), labels=["chain"])
 
 
+def test_a_reshape_that_no_view_stands_for_is_read_from_a_copy():
+    net = Net()
+    joined = net.Reshape(net.Transpose(net.input("x", noise(3, 4, 5)), perm=[0, 2, 1]), ints(3, 20))
+    check(net, net.Relu(net.Transpose(joined)), labels=["chain"])
+
+
 def test_whole_numbers_are_moved_exactly():
     net = Net()
     x = net.input("x", (2**60 + np.arange(24)).reshape(2, 3, 4))

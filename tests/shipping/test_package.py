@@ -79,7 +79,9 @@ def test_the_serving_wheel_is_small_and_needs_only_numpy_and_any_onnx_runtime(tm
     run(*pip, cwd=tmp_path, PYTHONPATH=str(tmp_path / "installers"))
     [package] = (tmp_path / "venv").glob("lib/*/site-packages/collage")
     whole = files_in(ROOT / "src/collage")
-    assert set(files_in(package)) == {file for file in whole if not str(file).startswith("kernels")}
+    assert set(files_in(package)) == {
+        file for file in whole if not str(file).startswith(("kernels", "gpu"))
+    }
     assert sum(path.stat().st_size for path in package.rglob("*")) < 5e6
 
     np.savez(tmp_path / "x.npz", image=IMAGE)

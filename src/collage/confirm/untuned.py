@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collage.backends.gpu import gpu_names
 from collage.cost.runner import Runner
 from collage.errors import summary
 from collage.graph.extract import whole_model
@@ -33,7 +32,7 @@ class Cases:
 
     samples: Sequence[Feeds]
     untuned: Sequence[Feeds] = ()
-    may_decline: bool = False  # the untuned ones; a pin is obeyed, and the GPU refuses a few
+    may_decline: bool = False  # the untuned ones; a pin is obeyed where it is slower
 
     @property
     def all(self) -> list[Feeds]:
@@ -79,7 +78,7 @@ class Workload:
             with suppress(JobFailed):  # A size that the model does not expect may crash the host.
                 arguments = self.graph, self.samples, self.runner.target.threads
                 untuned = self.runner.workers.call(untuned_samples, *arguments)
-        return Cases(self.samples, untuned, self.is_pinned or bool(gpu_names(self.runner.backends)))
+        return Cases(self.samples, untuned, self.is_pinned)
 
     @property
     def has_open_sizes(self) -> bool:

@@ -17,7 +17,7 @@ from collage.gpu.call import Tensor, Weights
 from collage.gpu.codegen.operands import View
 from collage.graph.graph import Graph, Node, Value
 from collage.graph.work import Kind, kind_of
-from collage.kernels.family import need, shape_of
+from collage.kernels.family import Unsupported, need, shape_of
 
 # Stands for a tensor, with a byte for each element, so that NumPy works out the strides of views.
 Ghost = NDArray[np.uint8]
@@ -113,11 +113,19 @@ def is_move(node: Node) -> bool:
 
 
 def looked_through(graph: Graph, value: Value, moves: Mapping[Value, Node]) -> tuple[Tensor, Ghost]:
-    """The tensor that these moves make a value from, and where the value's elements lie in it."""
+    """The tensor that these moves make a value from, and where the value's elements lie in it.
+
+    Behind a Reshape that no view can stand for, that is the Reshape's own input, row-major.
+    """
     if (node := moves.get(value)) is None:
         return (tensor := usual(graph, value)), ghost_of(tensor)
     tensor, ghost = looked_through(graph, node.reads[0], moves)
-    ghost = _MOVES[node.op](ghost, node, value)
+    try:
+        ghost = _MOVES[node.op](ghost, node, value)
+    except Unsupported:
+        if node.op not in RESHAPES:
+            raise
+        ghost = ghost_of(tensor := row_major(node.reads[0])).reshape(shape_of(value))
     need(ghost.shape == shape_of(value), f"its {node.op} has a rare form")
     return tensor, ghost
 

@@ -55,7 +55,7 @@ def of_few_shapes(samples: Sequence[Feeds], most: int) -> list[Feeds]:
     """Those whose shapes are among so many, which are spread from the smallest to the largest."""
 
     def shapes(feeds: Feeds) -> tuple[int, str]:
-        sizes = {name: np.shape(feeds[name]) for name in sorted(feeds)}
+        sizes = {name: getattr(feeds[name], "shape", ()) for name in sorted(feeds)}
         return sum(map(math.prod, sizes.values())), repr(sizes)
 
     seen = sorted(set(map(shapes, samples)))

@@ -57,7 +57,7 @@ struct Backend {
   const Backend& part(int key) const { return parts.at(key).at(0); }
 };
 enum { MODE, DILATIONS = 102, STEPS, BEFORE = 105, GRAPH = 201, RESULTS, CHOICE = 401, WINDOW = 702, FILTERS, INPUT };
-enum { POINTWISE = 750, ADDEND = 752, RESULT, OPERATIONS = 801, DATA_TYPE = 901, SIZES, STRIDES, ID = 906, IDS = 1000, POINTERS };
+enum { POINTWISE = 750, ADDEND = 752, RESULT, FACTOR = 755, OPERATIONS = 801, DATA_TYPE = 901, SIZES, STRIDES, ID = 906, IDS = 1000, POINTERS };
 
 }  // namespace
 
@@ -144,7 +144,8 @@ int cudnnBackendExecute(D handle, Backend* plan, Backend* arguments) {
             sum += value(X, {n, first + c, y, x}) * value(F, {k, c, i, j});
         }
         for (const Backend& step : operations | std::views::drop(1))
-          sum = step.part(POINTWISE)(MODE) ? fmaxf(sum, 0) : sum + value(step.part(ADDEND), {n, k, row, column});
+          if (step.part(POINTWISE)(MODE)) sum = fmaxf(sum, 0);
+          else if (step(FACTOR)) sum += value(step.part(ADDEND), {n, k, row, column});
         write(element(Y, {n, k, row, column}), Y(DATA_TYPE), 0, sum);
       }
   });

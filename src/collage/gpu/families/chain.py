@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from collage import rules
-from collage.gpu.call import Call, Family
+from collage.gpu.call import Call, Family, Tensor
 from collage.gpu.codegen.chain import Chain, copy
 from collage.gpu.codegen.operands import View, merged
 from collage.gpu.families.translate import GpuTranslation, broadcast, is_row_wise
@@ -19,7 +19,6 @@ from collage.gpu.layout import (
     is_move,
     looked_through,
     operand,
-    reshaped,
     row_major,
     usual,
     view_of,
@@ -42,22 +41,29 @@ _REDUCTIONS = {
 }
 
 
-def _moved(graph: Graph, result: Value, moves: dict[Value, Node]) -> Call:
+def _moved(graph: Graph, result: Value, moves: dict[Value, Node]) -> list[Call]:
     source = result
     while source in moves and moves[source].op in RESHAPES:
         source = moves[source].reads[0]
     if source not in moves and not source.is_constant:
-        return Call(None, {"input": row_major(source)}, {"output": row_major(result)})
+        return [Call(None, {"input": row_major(source)}, {"output": row_major(result)})]
     (tensor, ghost), output = looked_through(graph, result, moves), usual(graph, result)
     routine = copy(shape_of(result), view_of("input", ghost), view_of("output", ghost_of(output)))
-    return Call(routine, {"input": operand(tensor)}, {"output": output})
+    call = Call(routine, {"input": operand(tensor)}, {"output": output})
+    return _behind_copies(graph, call, moves)
+
+
+def _behind_copies(graph: Graph, call: Call, moves: dict[Value, Node]) -> list[Call]:
+    """Those of the moved values that it cannot read in place."""
+    values = {own.value: None for own in call.inputs.values() if isinstance(own, Tensor)}
+    return [*(own for v in values if v in moves for own in _moved(graph, v, moves)), call]
 
 
 def _chain(region: Region, knobs: Knobs) -> list[Call]:
     graph, nodes = region.graph, [node for node in region.nodes if not is_move(node)]
     moves = {value: node for node in filter(is_move, region.nodes) for value in node.outputs}
     if not nodes:
-        return [_moved(graph, result, moves) for result in region.outputs]
+        return [call for result in region.outputs for call in _moved(graph, result, moves)]
     result, computed = only_output(region), {node.outputs[0] for node in nodes}
     need(all(computed.isdisjoint(n.reads) for n in moves.values()), "it moves what it has computed")
     translation = GpuTranslation()
@@ -70,11 +76,8 @@ def _chain(region: Region, knobs: Knobs) -> list[Call]:
     views, inputs = translation.bound(graph, shape, moves)
     output = usual(graph, result)
     written = view_of("output", broadcast(ghost_of(output), shape))
-    return [
-        Call(
-            Chain(program, shape, views, written, knobs.get("lanes", 0)), inputs, {"output": output}
-        )
-    ]
+    routine = Chain(program, shape, views, written, knobs.get("lanes", 0))
+    return _behind_copies(graph, Call(routine, inputs, {"output": output}), moves)
 
 
 def _reduction(region: Region, knobs: Knobs) -> list[Call]:
@@ -85,13 +88,16 @@ def _reduction(region: Region, knobs: Knobs) -> list[Call]:
     rank = len(shape_of(data))
     axes = stated.array().tolist() if stated else node.attributes.get("axes", ())
     need(rank and (axes or not node.attributes.get("noop_with_empty_axes")), "it reduces nothing")
-    reduced = sorted({axis % rank for axis in axes or range(2 * ("Pool" in node.op), rank)})
     tensor, output = usual(region.graph, data), row_major(result)
+    stated_axes = {axis % rank for axis in axes or range(2 * ("Pool" in node.op), rank)}
+    reduced = sorted(stated_axes, key=lambda axis: -ghost_of(tensor).strides[axis])
     ghost = np.moveaxis(ghost_of(tensor), reduced, range(-len(reduced), 0))
     kept = ghost.shape[: rank - len(reduced)]
     shape = *kept, ghost.size // math.prod(kept)
     program = Program((Instruction("operand"), Instruction(_REDUCTIONS[node.op], (0,))))
-    read = view_of("input", reshaped(ghost, shape))
+    rows = ghost.reshape(shape)
+    need(rows.ctypes.data == ghost.ctypes.data, "its axes do not lie together")
+    read = view_of("input", rows)
     written = view_of("output", broadcast(ghost_of(output).reshape(*kept, 1), shape))
     routine = Chain(program, shape, [read], written, knobs.get("lanes", 0))
     return [Call(routine, {"input": operand(tensor)}, {"output": output})]
@@ -125,7 +131,7 @@ def _normalizes_images(node: Node) -> bool:
 
 def _with_lanes(family: Family) -> Family:
     def variants(region: Region, rung: str) -> list[Knobs]:
-        routine = family.calls(region, {})[0].routine
+        routine = family.calls(region, {})[-1].routine
         if not (isinstance(routine, Chain) and routine.program.reductions):
             return [{}]
         columns = routine.shape[-1]

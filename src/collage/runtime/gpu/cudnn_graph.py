@@ -37,7 +37,7 @@ _KINDS: dict[str, tuple[int, dict[str, tuple[int, Any]]]] = {
         "w": (703, _DESCRIPTOR), "x": (704, _DESCRIPTOR), "y": (705, _DESCRIPTOR),
     }),
     "apply": (13, {
-        "pointwise": (750, _DESCRIPTOR),
+        "pointwise": (750, _DESCRIPTOR), "x_factor": (754, _FLOAT), "b_factor": (755, _FLOAT),
         "x": (751, _DESCRIPTOR), "b": (752, _DESCRIPTOR), "y": (753, _DESCRIPTOR),
     }),
     "graph": (15, {"handle": (800, _HANDLE), "operations": (801, _DESCRIPTOR)}),
@@ -111,7 +111,11 @@ def _operations(config: Config) -> list[_Descriptor]:
     data, filters, residual, bias, output = (
         _tensor(config, own, number) for number, own in enumerate(shapes)
     )
-    steps = [(_ADD, {"b": residual})] * config["has_residual"] + [(_ADD, {"b": bias})]
+    # The compiled engines expect a residual, and do not read one that is weighted with zero.
+    steps: list[tuple[int, dict[str, Any]]] = [
+        (_ADD, {"b": residual, "b_factor": float(config["has_residual"])}),
+        (_ADD, {"b": bias, "b_factor": 1}),
+    ]
     steps += [(_RELU, {})] * (config["activation"] == "relu")
     results = [*(_tensor(config, shape, len(_OPERANDS) + i) for i in range(len(steps))), output]
     window = _Descriptor(
@@ -129,7 +133,7 @@ def _operations(config: Config) -> list[_Descriptor]:
     ]
     for (mode, operand), x, y in zip(steps, results, results[1:], strict=False):
         pointwise = _Descriptor("pointwise", mode=mode, precision=single)
-        found.append(_Descriptor("apply", pointwise=pointwise, x=x, y=y, **operand))
+        found.append(_Descriptor("apply", pointwise=pointwise, x=x, x_factor=1, y=y, **operand))
     return found
 
 
@@ -161,11 +165,9 @@ def convolution(lane: Lane, config: Config, binary: str) -> Launcher:
     lane.reserve(workspace)
 
     def launch(pointers: Pointers) -> None:
-        given = {
-            number: pointers[name] for number, name in enumerate(_OPERANDS) if name in pointers
-        }
+        given = [pointers.get(name, pointers["output"]) for name in _OPERANDS]
         arguments = _Descriptor(
-            "arguments", ids=[*given], pointers=[*given.values()], workspace=lane.workspace.address
+            "arguments", ids=range(len(given)), pointers=given, workspace=lane.workspace.address
         )
         CUDNN("BackendExecute", lane.cudnn, plan.handle, arguments.handle)
 
