@@ -5,7 +5,7 @@ none that suits it, as behind a library, a conversion goes in between.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,7 +52,6 @@ class Linker:
         self._calls = calls
         self._copies: dict[Value, dict[tuple[int, str], Place]] = defaultdict(dict)
         self._aliases: dict[Value, Value] = {}
-        self._read_backward: set[Buffer] = set()  # by the last launch that went through them
 
     def given(self, tensor: Tensor) -> Place:
         """An input."""
@@ -103,23 +102,12 @@ class Linker:
             {name: place.buffer.dtype for name, place in places.items()},
             written,
             [name for name, place in places.items() if place.buffer.weights],
-            not isinstance(call.routine, Recipe) and self._goes_backward(places.values()),
         )
         for name, tensor in call.outputs.items():
             places |= {own: self._write(tensor, t) for own, t in signature.copies(name).items()}
-        buffers = {place.buffer for place in places.values()}
-        self._read_backward -= buffers
-        self._read_backward |= buffers if signature.is_backward else set()
         routine = call.routine
         recipe = routine if isinstance(routine, Recipe) else routine.recipe(signature)
         self.launches.append(Bound(recipe, places))
-
-    def _goes_backward(self, inputs: Iterable[Place]) -> bool:
-        """Of a tensor that outgrows the cache, the part that was touched last is still there."""
-        buffers = (place.buffer for place in inputs if not place.buffer.weights)
-        largest = max(buffers, key=lambda buffer: buffer.bytes, default=Buffer("bool", 0))
-        _LARGE_BYTES = int(__import__("os").environ.get("ZIGZAG", 9999)) << 20
-        return largest.bytes >= _LARGE_BYTES and largest not in self._read_backward
 
     def _write(self, tensor: Tensor, dtype: str) -> Place:
         """Several calls may each write a part."""

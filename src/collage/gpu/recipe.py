@@ -25,7 +25,6 @@ class Signature:
     inputs: Mapping[str, str]
     outputs: Mapping[str, Sequence[str]]
     constants: Container[str] = ()  # These may be read before the previous launch has ended.
-    is_backward: bool = False  # It starts at the end of its tensors.
 
     def copies(self, output: str) -> dict[str, str]:
         dtypes = self.outputs[output]

@@ -65,8 +65,8 @@ struct Stage {
 };
 
 KERNEL(THREADS, RESIDENT) {
-  const int head = block_index() / QUERY_BLOCKS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
-  const int query = (block_index() % QUERY_BLOCKS * WARPS + threadIdx.x / 32) * 16 * SLABS + lane / 4;
+  const int head = blockIdx.x / QUERY_BLOCKS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
+  const int query = (blockIdx.x % QUERY_BLOCKS * WARPS + threadIdx.x / 32) * 16 * SLABS + lane / 4;
   const auto row_of = [&](int r) { return head * QUERIES + least(query + 8 * r, QUERIES - 1); };
   await_inputs();
   Data given[KEY_SIZE / 16][SLABS][4][2];

@@ -69,7 +69,7 @@ class Chain:
 
         lines = [
             f"KERNEL({threads}, 1) {{",
-            f"const unsigned thread = block_index() * {threads} + threadIdx.x;",
+            f"const unsigned thread = blockIdx.x * {threads} + threadIdx.x;",
             f"const int row = least(thread / {lanes}, {rows - 1}), lane = thread % {lanes};",
             *(f"{real} {view.name}[{chunks}][{vector}];" for view in self.operands),
             loads(constants=True),

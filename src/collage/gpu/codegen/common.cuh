@@ -14,8 +14,6 @@ template <class T> constexpr bool is_half = is_same<T, half> || is_same<T, bfloa
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-inline unsigned block_index() { return IS_BACKWARD ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
-
 inline float widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 
 template <class To, class From>

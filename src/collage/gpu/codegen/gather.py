@@ -22,7 +22,7 @@ class Gather:
         vector, rows = vector_for(self.inner, signature), self.outer * self.picks
         lanes, output = self.inner // vector, View("output", (self.inner, 1))
         body = f"""KERNEL({_THREADS}, 1) {{
-  const unsigned thread = block_index() * {_THREADS} + threadIdx.x;
+  const unsigned thread = blockIdx.x * {_THREADS} + threadIdx.x;
   const int row = thread / {lanes}, column = thread % {lanes} * {vector};
   await_inputs();
   if (row >= {rows}) return;

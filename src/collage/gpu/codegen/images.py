@@ -30,7 +30,7 @@ def _for_each_vector(
     lanes = channels // vector
     body = f"""{head}constexpr int VECTOR = {vector};
 KERNEL({_THREADS}, 1) {{
-  const unsigned thread = block_index() * {_THREADS} + threadIdx.x;
+  const unsigned thread = blockIdx.x * {_THREADS} + threadIdx.x;
   const int row = thread / {lanes}, column = thread % {lanes} * VECTOR;
   await_inputs();
   if (row >= {pixels}) return;

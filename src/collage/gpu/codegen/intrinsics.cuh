@@ -26,13 +26,8 @@ inline unsigned pack(bfloat16, float low, float high) {
 // A kernel starts while the one before it still runs. Until this, it may read only constants.
 inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
-#ifdef EARLY_TRIGGER
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#else
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 

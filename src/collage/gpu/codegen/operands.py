@@ -105,8 +105,6 @@ def kernel(
     for output in signature.outputs:
         fields += [f"{C_TYPES[dtype]}* {name};" for name, dtype in signature.copies(output).items()]
     tensors = f"struct Tensors {{ {' '.join(fields)} boolean* flag; }};"
-    head += constants({"IS_BACKWARD": signature.is_backward})
-    head += "".join(f"#define {n}\n" for n in __import__("os").environ.get("TRICKS", "").split())
     text = f'{head}#include "common.cuh"\n{tensors}\n{body}'
     config = {"blocks": blocks, "threads": threads, "shared_bytes": shared_bytes}
     return Recipe("kernel", config, Source("nvrtc", text))

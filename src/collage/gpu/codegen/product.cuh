@@ -53,8 +53,7 @@ inline void release(Barrier* empty) {
 }
 
 // Teams take turns, so that one multiplies while the others finish their tiles.
-template <class F>
-inline void accumulate(Sums& sums, int turn, F late) {
+inline void accumulate(Sums& sums, int turn) {
   EACH(slab, SLABS) EACH(i, TILE_COLUMNS / 2) sums[slab][i] = 0, pin(sums[slab][i]);
   if (TEAMS > 1 && turn) await_phase(barriers().turns + turn % TEAMS, (turn - 1) / TEAMS % 2);
   Stage stage(turn * STEPS);
@@ -62,9 +61,6 @@ inline void accumulate(Sums& sums, int turn, F late) {
   _Pragma("unroll 1") for (int step = 0; step < STEPS; ++step, stage.advance()) {
     await_phase(stage.full(), stage.parity);
     multiply<Data>(sums, stage);
-#ifdef LATE
-    if (STEPS > 8 && step == STEPS - 6) late();
-#endif
     if (TEAMS > 1 && step == STEPS - 1 && lane() == 0) arrive(barriers().turns + (turn + 1) % TEAMS);
     await_wgmma<!IS_SPLIT>();  // A product that runs reads the registers of split floats.
     if (IS_SPLIT || step) release(IS_SPLIT ? stage.empty() : last);
@@ -141,12 +137,9 @@ inline void compute_tile(const Tensors& t, int turn) {
   const auto fetch = [&](int first, int count) {
     EACH(i, count) if (first + i < OWN_RUNS) Run(tile, first + i).fetch(t, epilogues[first + i]);
   };
-#ifdef LATE
-  if (STEPS <= 8)
-#endif
   fetch(0, EARLY_BATCHES * BATCH);
   Sums sums;
-  accumulate(sums, turn, [&] { fetch(0, EARLY_BATCHES * BATCH); });
+  accumulate(sums, turn);
   if (PARTS > 1) exchange(sums);
   EACH(i, OWN_RUNS) {
     // Each finished batch frees the registers for the operands of two more.

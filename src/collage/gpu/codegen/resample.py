@@ -46,7 +46,7 @@ class Resample:
         share = " * ".join(f"t.shares{axis}[entry{axis}]" for axis in self.taps)
         form = f"{source.strides[-1]}, {int(is_packet(source, vector))}"
         body = f"""KERNEL({_THREADS}, 1) {{
-  const unsigned thread = block_index() * {_THREADS} + threadIdx.x;
+  const unsigned thread = blockIdx.x * {_THREADS} + threadIdx.x;
   const int row = thread / {lanes}, column = thread % {lanes} * {vector};
   await_inputs();
   if (row >= {rows}) return;

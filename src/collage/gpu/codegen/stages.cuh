@@ -16,9 +16,8 @@ struct Tile {
 
   explicit Tile(int turn) : number(blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER)) {}
   bool exists() const { return number < TILES; }
-  unsigned place() const { return IS_BACKWARD && exists() ? TILES - 1 - number : number; }
-  int first_row() const { return (place() / (STACK * COLUMN_TILES) * SHARERS + blockIdx.x % SHARERS) * TILE_ROWS; }
-  int panel() const { return place() % (STACK * COLUMN_TILES); }
+  int first_row() const { return (number / (STACK * COLUMN_TILES) * SHARERS + blockIdx.x % SHARERS) * TILE_ROWS; }
+  int panel() const { return number % (STACK * COLUMN_TILES); }
   static int part() { return blockIdx.x % PARTS; }
 };
 

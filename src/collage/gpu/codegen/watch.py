@@ -20,7 +20,7 @@ class Watch:
         vector = math.gcd(self.size, 8)
         magnitude = "x[i]" if self.may_be_mask else "fabsf(x[i])"
         body = f"""KERNEL({_THREADS}, 1) {{
-  const int first = (block_index() * {_THREADS} + threadIdx.x) * {vector};
+  const int first = (blockIdx.x * {_THREADS} + threadIdx.x) * {vector};
   await_inputs();
   float x[{vector}];
   load<1, true>(x, t.input + least(first, {self.size - vector}));

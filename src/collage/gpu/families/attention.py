@@ -33,33 +33,10 @@ from collage.kernels.matching.attention_pattern import (
 from collage.kernels.matching.translate import scalar
 
 _MOST_HEAD_SIZE = 128
-_BLOCKINGS = [
-    Blocking(w, s, b, r)
-    for w, s, b, r in (
-        (4, 1, 64, 1),
-        (4, 1, 64, 3),
-        (4, 1, 64, 4),
-        (4, 1, 32, 4),
-        (4, 1, 32, 5),
-        (4, 1, 32, 6),
-        (4, 1, 128, 1),
-        (4, 1, 128, 3),
-        (4, 2, 32, 3),
-        (4, 2, 64, 2),
-        (4, 2, 32, 2),
-        (4, 2, 16, 3),
-        (8, 1, 64, 2),
-        (8, 1, 32, 2),
-        (8, 1, 32, 3),
-        (8, 1, 16, 3),
-        (8, 1, 128, 1),
-        (2, 1, 64, 1),
-        (2, 1, 128, 1),
-        (1, 1, 128, 1),
-        (1, 1, 64, 1),
-        (2, 2, 32, 6),
-    )
-]
+_BLOCKINGS = (
+    *((4, 1, 64, 3), (4, 1, 64, 4), (4, 1, 32, 5), (4, 1, 128, 3), (4, 2, 32, 3)),
+    *((8, 1, 64, 2), (8, 1, 128, 1), (2, 1, 64, 1), (2, 1, 128, 1), (4, 1, 32, 1)),
+)
 
 
 def _factor(region: Region, value: Value) -> tuple[Tensor, Ghost, float]:
@@ -129,7 +106,7 @@ def _calls(region: Region, knobs: Knobs) -> list[Call]:
 
 
 def _variants(region: Region, rung: str) -> list[Knobs]:
-    return list(map(asdict, _BLOCKINGS))
+    return [asdict(Blocking(*own)) for own in _BLOCKINGS]
 
 
 _RULE = rules.pattern(ATTENTION, lambda region: len(region.outputs) == 1)

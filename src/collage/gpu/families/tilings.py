@@ -1,6 +1,5 @@
 """Which tilings of a generated product are worth compiling, by a rough model of their cycles."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +10,7 @@ from collage.gpu.codegen.tiling import Problem, Tiling
 from collage.gpu.codegen.wgmma import WIDTHS
 from collage.kernels.sizes import ceil_div
 
-_KEPT = int(os.environ.get("KEPT", 8))
+_KEPT = 12
 _MULTIPROCESSORS = 132
 _MOST_STAGES = 12
 # A tile's rows, the warpgroups that share them, and the teams.
