@@ -3,7 +3,7 @@
 import argparse
 import json
 import multiprocessing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from statistics import median
@@ -15,54 +15,34 @@ from benchmarks.gpu.plans import MIX
 from collage.cost.timing import paired_ratio
 
 _FOLDER = Path("build/gpu")
+_LIBRARIES = ("cublas", "cudnn", "cutlass")
 _RIVALS = {
-    "cublas": "cuBLAS",
-    "cudnn": "cuDNN",
-    "cutlass": "CUTLASS",
-    "nvrtc": "Generated",
-    "eager": "Eager",
-    "compile": "`torch.compile`",
+    "best library": _LIBRARIES,
+    "generated alone": ("nvrtc",),
+    "eager": ("eager",),
+    "`torch.compile`": ("compile",),
 }
-_PEERS = ("eager", "compile")
 
 
-def _fastest(times: Mapping[str, list[float]], rival: str) -> str | None:
-    """Of a rival's settings."""
-    settings = (name for name in times if name.startswith(rival))
-    return min(settings, key=lambda name: median(times[name]), default=None)
+def _best(times: Mapping[str, list[float]], prefixes: tuple[str, ...]) -> str:
+    return min(
+        (name for name in times if name.startswith(prefixes)), key=lambda n: median(times[n])
+    )
 
 
-def _ratio(times: Mapping[str, list[float]], rival: str) -> str:
-    name = _fastest(times, rival)
-    return f"{paired_ratio(times[name], times[MIX]).value:.2f}x" if name else ""
-
-
-def _table(heads: Sequence[str], rows: Iterable[tuple[Case, Sequence[str]]]) -> str:
-    lines = [["Model", "Batch", "Precision", *heads], ["---"] * (3 + len(heads))]
-    lines += [[case.model, str(case.batch), case.precision, *cells] for case, cells in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def report(results: Mapping[Case, Any]) -> str:
-    def speeds(kind: str, rivals: Sequence[str]) -> str:
-        def cells(times: Mapping[str, list[float]]) -> list[str]:
-            return [f"{1e3 * median(times[MIX]):.3f}", *(_ratio(times, own) for own in rivals)]
-
-        heads = ["Collage, ms", *map(_RIVALS.__getitem__, rivals)]
-        return _table(heads, ((case, cells(own[kind])) for case, own in results.items()))
-
-    def errors(own: Mapping[str, Any]) -> list[str]:
-        names = MIX, *(_fastest(own["on_gpu"], peer) for peer in _PEERS)
-        regions = ", ".join(f"{name} {count}" for name, count in own["regions"].items())
-        return [*(f"{own['errors'][name]:.1e}" for name in names), regions]
-
-    heads = MIX, *map(_RIVALS.__getitem__, _PEERS), "Collage's layers"
-    parts = {
-        "On the GPU": speeds("on_gpu", list(_RIVALS)),
-        "From arrays to arrays": speeds("on_arrays", _PEERS),
-        "Errors": _table(heads, ((case, errors(own)) for case, own in results.items())),
-    }
-    return "\n\n".join(f"{title}:\n\n{table}" for title, table in parts.items())
+def _table(results: Mapping[Case, Any], kind: str) -> str:
+    rows = [["Model", "Batch", "Precision", "Collage, ms", *(f"Over {name}" for name in _RIVALS)]]
+    rows.append(["---"] * len(rows[0]))
+    for case, result in results.items():
+        times = result[kind]
+        rows.append(
+            [case.model, str(case.batch), case.precision, f"{1e3 * median(times[MIX]):.3f}"]
+        )
+        for prefixes in _RIVALS.values():
+            ratio = paired_ratio(times[rival := _best(times, prefixes)], times[MIX])
+            text = f"{ratio.value:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})"
+            rows[-1].append(f"{text}, {rival}" if prefixes == _LIBRARIES else text)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
@@ -90,7 +70,12 @@ def main() -> None:
             (_FOLDER / "rounds.json").write_text(
                 json.dumps([vars(c) | r for c, r in results.items()])
             )
-    print(report({case: results[case] for case in cases}))
+    results = {case: results[case] for case in cases}
+    print(f"On the GPU:\n\n{_table(results, 'on_gpu')}\n")
+    print(f"From arrays to arrays:\n\n{_table(results, 'on_arrays')}\n")
+    for case, result in results.items():
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in result["errors"].items())
+        print(f"{case}\n  regions: {dict(result['regions'])}\n  errors: {errors}")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,6 @@ def measure(case: Case, folder: Path, together: Any, turn: Any) -> dict[str, Any
     feeds, unseen = (models.sample(case.model, case.batch, seed) for seed in range(2))
     is_half = case.precision == "fp16"
     contenders = peers.contenders(case.model, feeds, is_half=is_half)
-    whole = [*contenders, plans.MIX]  # rivals that a user can call
     expected = peers.reference(case.model, unseen)
     found = installed_backends(Target())[0]
     target = with_backends(
@@ -52,10 +51,10 @@ def measure(case: Case, folder: Path, together: Any, turn: Any) -> dict[str, Any
         open_runner(target, Path(name), folder / "cache", None, time.monotonic() + 3600) as runner,
     ):
         model = open_model(folder / f"{case.model}.onnx", Path(name))
-        graph = prepare(model, [feeds], threads=2, freeze=False, rewrite=True)
+        graph = prepare(model, [feeds], threads=2, freeze=True, rewrite=True)
         together.wait()
         with turn:
-            costs = plans.prices(graph, "fp16" * is_half, runner)
+            costs = plans.prices(graph, feeds, runner)
         together.wait()
         covers = plans.covers(graph, costs, "fp16" * is_half, runner)
         for label, cover in covers.items():
@@ -69,9 +68,9 @@ def measure(case: Case, folder: Path, together: Any, turn: Any) -> dict[str, Any
             "errors": errors,
             "on_gpu": _race({label: own.on_gpu for label, own in contenders.items()}),
             "on_arrays": _race(
-                {label: partial(contenders[label].on_arrays, unseen) for label in whole}
+                {label: partial(own.on_arrays, unseen) for label, own in contenders.items()}
             ),
-            "regions": Counter(c.backend for c in covers[plans.MIX] for _ in plans.layers(c)),
+            "regions": Counter(candidate.backend for candidate in covers[plans.MIX]),
         }
 
 

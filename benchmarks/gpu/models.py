@@ -45,6 +45,7 @@ def module(name: str, attention: str = "sdpa") -> Any:
 
 
 def write(name: str, path: Path) -> None:
-    axes = {0: "batch", 1: "length"} if name == "bert" else {0: "batch"}
-    model = export(module(name, "eager"), OUTPUTS[name], axes, sample(name, 2), sample(name, 3))
+    model = export(
+        module(name, "eager"), OUTPUTS[name], {0: "batch"}, sample(name, 2), sample(name, 3)
+    )
     onnx.save(model, path)

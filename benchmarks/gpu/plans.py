@@ -4,18 +4,18 @@ A single backend has every convolution and product that it takes, each in its be
 Generated kernels do the rest, fused attention too, so that is stronger than the library alone.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 from collage.backends.gpu import GENERATED, gpu_names
-from collage.cost.gpu import gpu_prices
-from collage.cost.measured import OUT_OF_BUDGET
+from collage.cost.cached import CachedEstimator
+from collage.cost.measured import MeasuredEstimator
 from collage.cost.runner import Runner
 from collage.gpu.families.layers import is_layer
 from collage.graph.graph import Graph
 from collage.graph.work import MULTIPLY_ACCUMULATE_OPS
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Cost, Seconds
+from collage.runtime.ort import Feeds
 from collage.search.offers import Offers
 from collage.search.reorders import Reorders
 from collage.search.search import Search
@@ -24,45 +24,30 @@ from collage.search.transfers import cheapest_with_transfers
 MIX = "Collage"
 
 
-class _OnGpu:
-    """Measures one rung and the exact candidates. The host is no rival here, and is not timed."""
-
-    def __init__(self, runner: Runner, rung: str) -> None:
-        self._runner, self._rung = runner, rung
-
-    def estimate(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Cost]]:
-        by_key = defaultdict(list)
-        for candidate in candidates:
-            if candidate.on_host:
-                yield candidate, Seconds(1.0)
-            elif _has_precision(candidate, self._rung):
-                by_key[candidate.key].append(candidate)
-        yield from gpu_prices(list(by_key.values()), self._runner, OUT_OF_BUDGET)
-
-
-def _has_precision(candidate: Candidate, rung: str) -> bool:
-    multiplies = any(node.op in MULTIPLY_ACCUMULATE_OPS for node in candidate.region.nodes)
-    return candidate.rung == rung or not (candidate.rung or multiplies)
-
-
-def prices(graph: Graph, rung: str, runner: Runner) -> Mapping[Candidate, Cost]:
+def prices(graph: Graph, feeds: Feeds, runner: Runner) -> Mapping[Candidate, Cost]:
+    """Those that a search under an accuracy budget has."""
+    estimator = CachedEstimator(
+        MeasuredEstimator(graph, [feeds], runner), runner.cache, runner.context
+    )
     offers = Offers(graph, runner.backends, {}, frozenset(range(len(graph.nodes))))
-    search = Search(offers, _OnGpu(runner, rung), lambda candidates: {}, prune=True)
+    search = Search(offers, estimator, lambda candidates: {}, prune=True)
     search.cheapest(alternatives=False)
     return search.costs
-
-
-def layers(candidate: Candidate) -> set[int]:
-    return {node.index for node in candidate.region.nodes if is_layer(node)}
 
 
 def covers(
     graph: Graph, costs: Mapping[Candidate, Cost], rung: str, runner: Runner
 ) -> dict[str, list[Candidate]]:
     gpu = gpu_names(runner.backends)
-    usable = [
-        c for c, cost in costs.items() if isinstance(cost, Seconds) and _has_precision(c, rung)
-    ]
+
+    def has_precision(candidate: Candidate) -> bool:
+        multiplies = any(node.op in MULTIPLY_ACCUMULATE_OPS for node in candidate.region.nodes)
+        return candidate.rung == rung or not (candidate.rung or multiplies)
+
+    def layers(candidate: Candidate) -> set[int]:
+        return {node.index for node in candidate.region.nodes if is_layer(node)}
+
+    usable = [c for c, cost in costs.items() if isinstance(cost, Seconds) and has_precision(c)]
     allowed = {MIX: usable}
     for name in sorted(gpu):
         if taken := {index for c in usable if c.backend == name for index in layers(c)}:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import collage
@@ -22,7 +21,6 @@ from collage.gpu.compilers import compile_all
 from collage.plan.target import BackendSpec, Target
 from collage.search.greedy import greedy_cover
 from collage.search.offers import Offers
-from tests.decoders import Layer, exported, generate
 from tests.gpu import emulator
 from tests.gpu.harness import gelu, weights
 from tests.gpu.models import classifier, encoder
@@ -115,24 +113,14 @@ def test_a_library_refuses_what_is_past_its_limits(backend, filters, attributes,
     assert [refusal.reason for refusal in plan.refused] == [reason]
 
 
-def test_too_many_frozen_shapes_are_refused():
+def test_samples_of_too_many_shapes_are_refused():
     net = Net()
     model = net.model(net.Relu(net.input("x", noise(1), ["length"])))
     samples = [{"x": noise(length)} for length in range(1, 18)]
-    plan = collage.partition(
-        model, inputs=samples, backends=["nvrtc"], estimator="mock", freeze=True
-    )
+    plan = collage.partition(model, inputs=samples, backends=["nvrtc"], estimator="mock")
     assert [refusal.reason for refusal in plan.refused] == [
         "the samples have over 16 sets of shapes"
     ]
-
-
-def test_a_decoder_with_a_cache_stays_on_the_host():
-    model = exported(Layer())
-    *_, feeds = generate(onnxruntime.InferenceSession(model.SerializeToString()), [[3, 4]], 2)
-    plan = collage.partition(model, inputs=feeds, backends=["nvrtc"], estimator="mock")
-    assert placed(plan).keys() == {"ort"}
-    assert "a decoder's cache has another shape in each call" in {r.reason for r in plan.refused}
 
 
 class Priced:

@@ -63,7 +63,7 @@ def loaded(cover, found, folder):
     )
 
 
-def check(net, outputs, backend="nvrtc", *, rung="", labels=None, knobs=None, most_variants=None):
+def check(net, outputs, backend="nvrtc", *, rung="", labels=None, knobs=None):
     """With each variant, or on the emulator with the first and the last. Gives the cover.
 
     `labels` are those that the backend's regions must have, and `knobs` replace their variants.
@@ -78,7 +78,7 @@ def check(net, outputs, backend="nvrtc", *, rung="", labels=None, knobs=None, mo
         variants = [variants_of(candidate, found, rung) for candidate in cover]
         if knobs:
             variants = [[tuple(sorted((dict(each[0]) | knobs).items()))] for each in variants]
-        ranks = range(max(map(len, variants)))[:most_variants]
+        ranks = range(max(map(len, variants)))
         for rank in {ranks[0], ranks[-1]} if is_emulated() else ranks:
             chosen = [
                 replace(c, variant=v[rank % len(v)]) for c, v in zip(cover, variants, strict=True)

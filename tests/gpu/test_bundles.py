@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -72,75 +71,10 @@ def test_backends_share_one_step_with_a_graph_for_each_of_the_samples_shapes(enc
     assert all(is_right(session, model, feeds) for feeds in (*samples, *samples))
 
 
-def texts(batch, length):
-    ids = np.arange(batch * length).reshape(batch, length) % 30
-    return {"ids": ids, "mask": (ids + 1) % 5}
-
-
-def test_other_shapes_are_compiled_as_they_come_and_the_earlier_ones_stay(encoding, tmp_path):
-    model, samples, bundle = encoding
-    session = collage.load(shutil.copytree(bundle, tmp_path / "copy"))
-    shutil.rmtree(tmp_path / "copy")
-    calls = [texts(1, 3), texts(9, 16), *samples]
-    assert all(is_right(session, model, feeds) for feeds in (*calls, *calls))
-
-
-@pytest.mark.parametrize("backend", LIBRARIES)
-def test_large_weights_serve_other_shapes_and_are_stored_once(backend, tmp_path):
-    net = Net()
-    x = net.input("x", noise(1, 48, 4, 4), ["images", 48, "height", "width"])
-    x = net.Relu(net.Conv(x, weights(128, 48, 3, 3), noise(128), pads=[1] * 4))
-    model = net.model(net.MatMul(net.Flatten(net.GlobalAveragePool(x)), weights(128, 136)))
-    bundle = built(model, net.feeds, tmp_path, backends=[backend, "nvrtc"])
-    assert steps_of(bundle) == ["gpu"]
-    assert (bundle / "step0.gpu.onnx").stat().st_size < 5000
-    assert is_right(collage.load(bundle), model, {"x": noise(3, 48, 5, 7)})
-
-
-def test_weights_that_a_size_scales_are_packed_again(tmp_path):
-    net = Net()
-    x = net.input("x", noise(2, 128), ["rows", 128])
-    scale = net.Mul(noise(136), net.Cast(net.Shape(x, end=1), to=1))
-    y = net.MatMul(x, weights(128, 136))
-    model = net.model(net.BatchNormalization(y, scale, noise(136), noise(136), 1 + noise(136) ** 2))
-    bundle = built(model, net.feeds, tmp_path, pin={"BatchNormalization": "cublas"})
-    assert is_right(collage.load(bundle), model, {"x": noise(5, 128)})
-
-
-def test_a_shape_that_a_variant_refuses_runs_on_the_host_with_a_warning(tmp_path):
-    net = Net()
-    x = net.input("x", noise(1, 2, 4, 4), [1, 2, 4, "width"])
-    model = net.model(net.Resize(x, "", np.float32([1, 1, 2, 2])))
-    session = collage.load(built(model, net.feeds, tmp_path))
-    for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="no code for 1x2x4x3000, as its image is over"):
-            assert is_right(session, model, {"x": noise(1, 2, 4, 3000)})
-
-
-def test_once_many_shapes_have_come_a_new_one_must_come_twice(encoding, monkeypatch):
-    monkeypatch.setattr("collage.runtime.gpu.engine._COMPILED_AT_SIGHT", 2)
-    model, _, bundle = encoding
-    session = collage.load(bundle)
-    with pytest.warns(RuntimeWarning, match="waits for that shape to come again"):
-        assert is_right(session, model, texts(1, 3))
-    assert is_right(session, model, texts(1, 3))
-
-
-def test_another_version_serves_only_the_shapes_that_were_built(encoding, monkeypatch):
-    monkeypatch.setattr("collage.bundle.gpu_template.source_version", lambda: "later")
+def test_another_shape_runs_on_the_host_with_a_warning(encoding):
     model, (feeds, _), bundle = encoding
-    session = collage.load(bundle)
-    assert is_right(session, model, feeds)
-    with pytest.warns(RuntimeWarning, match="another version of Collage built"):
-        assert is_right(session, model, texts(1, 3))
-
-
-def test_samples_of_many_shapes_are_tuned_on_a_few(tmp_path):
-    model, _ = encoder()
-    samples = [texts(batch, length) for batch in (1, 2) for length in range(2, 14)]
-    bundle = built(model, samples, tmp_path)
-    assert len(json.loads((bundle / "step0.gpu").read_bytes())["schedules"]) == 3
-    assert is_right(collage.load(bundle), model, samples[4])
+    with pytest.warns(RuntimeWarning, match="the GPU has no code for 1x3"):
+        assert is_right(collage.load(bundle), model, {n: x[:, :3] for n, x in feeds.items()})
 
 
 def test_an_index_out_of_range_is_the_hosts_error_and_the_session_goes_on(encoding):
@@ -194,23 +128,14 @@ def test_the_host_takes_what_nothing_else_does_and_sizes_cross_both_ways(tmp_pat
     assert is_right(collage.load(bundle), model, net.feeds)
 
 
-def test_a_size_that_was_compiled_in_is_followed(tmp_path):
+def test_a_size_that_was_compiled_in_is_checked_in_each_call(tmp_path):
     net = Net()
     x, other = net.input("x", noise(4)), net.input("other", noise(3), ["count"])
     model = net.model(net.Mul(net.Relu(x), net.Cast(net.Shape(other), to=1)))
     session = collage.load(built(model, net.feeds, tmp_path, pin={"Shape": "ort"}))
     assert is_right(session, model, net.feeds)
-    assert is_right(session, model, net.feeds | {"other": noise(5)})
-
-
-def test_a_mask_that_was_presumed_to_repeat_is_checked_in_each_call(tmp_path):
-    net = Net()
-    small = net.input("small", noise(1, 4), ["rows", 4])
-    model = net.model(net.Relu(net.Expand(small, np.array([3, 4]))))
-    session = collage.load(built(model, net.feeds, tmp_path, pin={"Expand": "ort"}))
-    assert is_right(session, model, net.feeds)
-    with pytest.warns(RuntimeWarning, match="the GPU has no code for a mask"):
-        assert is_right(session, model, {"small": noise(3, 4)})
+    with pytest.warns(RuntimeWarning, match="the GPU has no code"):
+        assert is_right(session, model, net.feeds | {"other": noise(5)})
 
 
 def test_large_arrays_travel_in_pieces(tmp_path):

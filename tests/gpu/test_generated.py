@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from collage.gpu.uniform import uniform_axes
 from tests.gpu.harness import check, weights
 from tests.nets import Net, noise
 
@@ -53,12 +52,6 @@ def test_moves_are_read_through():
     check(net, net.Add(net.Mul(left, backwards), picked), labels=["chain"])
 
 
-def test_a_reshape_that_no_view_stands_for_is_read_from_a_copy():
-    net = Net()
-    joined = net.Reshape(net.Transpose(net.input("x", noise(3, 4, 5)), perm=[0, 2, 1]), ints(3, 20))
-    check(net, net.Relu(net.Transpose(joined)), labels=["chain"])
-
-
 def test_whole_numbers_are_moved_exactly():
     net = Net()
     x = net.input("x", (2**60 + np.arange(24)).reshape(2, 3, 4))
@@ -103,75 +96,6 @@ def test_images_are_joined_pooled_and_classified(backend):
     check(net, [net.Softmax(net.Flatten(pooled)), net.Flatten(joined)], backend)
 
 
-@pytest.mark.parametrize(
-    ("given", "attributes"),
-    [
-        (np.float32([1, 1, 2, 2]), {"coordinate_transformation_mode": "asymmetric"}),
-        (np.float32([1, 1, 1.1, 0.6]), {"nearest_mode": "ceil"}),
-        (np.float32([1, 1, 1.05, 3]), {"mode": "linear"}),
-        (ints(2, 8, 13, 1), {"mode": "linear", "coordinate_transformation_mode": "align_corners"}),
-        (ints(2, 8, 4, 17), {"mode": "cubic", "exclude_outside": 1}),
-    ],
-)
-def test_resizes(given, attributes):
-    net, stated = Net(), ["", given] if given.dtype == np.int64 else [given]
-    x = net.input("x", noise(2, 8, 7, 6))
-    images = x, net.MaxPool(x, kernel_shape=[1, 1])  # in each layout
-    check(net, [net.Resize(own, "", *stated, **attributes) for own in images])
-
-
-@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
-def test_pads(mode):
-    net = Net()
-    x = net.input("x", noise(2, 8, 5, 6))
-    image = net.Pad(net.MaxPool(x, kernel_shape=[1, 1]), ints(0, 0, 2, 1, 0, 0, 0, 3), mode=mode)
-    check(net, [image, net.Pad(x, ints(1, 2, 3, 0), -7.5, ints(1, -1), mode=mode)])
-
-
-def test_a_pad_may_crop():
-    net = Net()
-    check(net, net.Pad(net.input("x", noise(5, 6)), ints(-1, 2, 1, -3)), labels=["pad"])
-
-
-def test_pixels_are_shuffled():
-    net = Net()
-    x = net.input("x", noise(2, 36, 4, 6))
-    images = x, net.MaxPool(x, kernel_shape=[1, 1])
-    wide = [net.DepthToSpace(y, blocksize=3, mode=mode) for y in images for mode in ("DCR", "CRD")]
-    check(net, [*wide, *(net.SpaceToDepth(y, blocksize=2) for y in images)])
-
-
-def test_constant_indices_of_any_form():
-    net = Net()
-    x, places = net.input("x", noise(3, 4, 8)), np.arange(-8, 8).reshape(2, 4, 2)
-    picked = [net.GatherElements(x, places, axis=-1), net.GatherND(x, places % 3 - 1)]
-    check(net, picked, labels=["picks"] * 2)
-
-
-def test_an_image_is_normalised_with_the_nodes_behind():
-    net = Net()
-    x = net.MaxPool(net.input("x", noise(2, 6, 9, 7) + 3), kernel_shape=[1, 1])
-    y = net.Add(net.Relu(net.InstanceNormalization(x, noise(6), noise(6, seed=1))), x)
-    check(net, y, labels=["pool", "normalization"])
-
-
-def test_float16_is_read_rounded_and_returned():
-    net = Net()
-    rows = net.Gather(noise(9, 16).astype(np.float16), net.input("ids", ints(3, 8)))
-    x = net.Mul(net.Cast(rows, to=1), net.input("x", noise(2, 16)))
-    check(net, [net.Cast(x, to=10), net.Sub(x, net.Cast(net.Cast(net.Abs(x), to=10), to=1))])
-
-
-@pytest.mark.parametrize("rung", ["", "fp16"])
-def test_a_padding_mask_is_read_once_for_all_queries(rung):
-    net = Net()
-    kept = net.Expand(net.input("kept", noise(2, 1, 1, 48) > 0), ints(2, 1, 40, 48))
-    mask = net.Where(net.And(kept, np.ones((40, 1), bool)), 0.0, -1e30)
-    cover = check(net, attention(net, 40, 48, 16, mask), rung=rung)
-    graph = cover[0].region.graph
-    assert uniform_axes(graph, graph.values[mask]) == (-2,)
-
-
 def attention(net, queries, keys, size, mask=None, *, zeroes_nan=False):
     def heads(name, length, order):
         return net.Transpose(net.input(name, noise(2, length, 2, size, seed=ord(name))), perm=order)
@@ -180,7 +104,7 @@ def attention(net, queries, keys, size, mask=None, *, zeroes_nan=False):
         net.Mul(heads("q", queries, [0, 2, 1, 3]), 0.5), heads("k", keys, [0, 2, 3, 1])
     )
     scores = net.Div(scores, size**0.5 / 4)
-    attended = net.Softmax(scores if mask is None else net.Add(scores, mask))
+    attended = net.Softmax(scores if mask is None else net.Add(scores, net.input("mask", mask)))
     attended = net.Where(net.IsNaN(attended), 0.0, attended) if zeroes_nan else attended
     return net.Transpose(net.MatMul(attended, heads("v", keys, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
 
@@ -190,14 +114,12 @@ def attention(net, queries, keys, size, mask=None, *, zeroes_nan=False):
 def test_attention(queries, keys, size, rung):
     net, mask = Net(), np.zeros((2, 1, 1, keys), np.float32)
     mask[0, ..., : keys // 2], mask[1, ..., -2:] = -np.inf, np.finfo(np.float32).min
-    mask = net.input("mask", mask)
     check(net, attention(net, queries, keys, size, mask), rung=rung, labels=["attention"])
 
 
 def test_a_query_that_may_see_nothing_gives_zeros_where_the_model_says_so():
     net, mask = Net(), np.zeros((4, 6), np.float32)
     mask[1] = -np.inf
-    mask = net.input("mask", mask)
     check(net, attention(net, 4, 6, 16, mask, zeroes_nan=True), labels=["attention"])
 
 

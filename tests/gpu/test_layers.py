@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from collage.gpu.codegen.tiling import Tiling
 from tests.gpu.harness import backends, check, gelu, is_emulated, weights
-from tests.nets import Net, noise, on_host
+from tests.nets import Net, noise
 
 RUNGS = {
     "nvrtc": ("", "fp16", "bf16"),
@@ -102,10 +102,10 @@ def test_cudnn_takes_groups_and_dilations(groups):
         Tiling(64, 96, 3, "patches", parts=3),
         Tiling(128, 64, 2, "gather", groups=2, parts=3),
         Tiling(64, 64, 4, "patches", teams=3),
-        Tiling(128, 128, 3, "patches", teams=2, sharers=2),
+        Tiling(128, 128, 3, "patches", teams=2),
         Tiling(128, 32, 5, "gather", teams=2),
         Tiling(256, 64, 2, "patches", groups=2),
-        Tiling(128, 256, 2, "gather", groups=2, sharers=2),
+        Tiling(128, 256, 2, "gather", groups=2),
     ],
     ids=str,
 )
@@ -134,27 +134,7 @@ def test_any_window_of_a_generated_convolution(
     x, filters = net.input("x", noise(2, channels, 7, 8)), weights(columns, channels, *taps)
     y = net.Conv(x, filters, strides=strides, dilations=dilations, pads=pads)
     scale = np.linspace(1, 2, 2, dtype=np.float32).reshape(2, 1, 1, 1)
-    check(net, net.Mul(y, scale), rung=rung, labels=["product"], most_variants=3)
-
-
-@pytest.mark.parametrize("rung", ["", "fp16"])
-@pytest.mark.parametrize(
-    ("size", "taps", "attributes"),
-    [
-        ((5, 6), (2, 2), {"strides": [2, 2]}),
-        ((5, 6), (4, 4), {"strides": [2, 2], "pads": [1] * 4}),
-        ((4, 3), (3, 2), {"strides": [2, 3], "pads": [2, 0, 0, 1], "output_padding": [1, 2]}),
-        ((1, 1), (4, 4), {}),
-        ((9,), (7,), {"strides": [3], "pads": [5, 1]}),
-    ],
-)
-def test_a_transposed_convolution_with_its_epilogue(size, taps, attributes, rung):
-    net = Net()
-    x = net.input("x", noise(2, 64, *size))
-    y = net.ConvTranspose(x, weights(64, 12, *taps), noise(12), **attributes)
-    (plain,) = on_host(net.model(y), net.feeds)
-    y = net.Relu(net.Add(y, net.input("r", noise(*plain.shape))))
-    check(net, y, rung=rung, labels=["transposed"], most_variants=3)
+    check(net, net.Mul(y, scale), rung=rung, labels=["product"])
 
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])

@@ -12,18 +12,7 @@ from collage.backends.backend import Backend, Backends
 from collage.errors import DeviceError, InputError, suggestion
 from collage.gpu import compilers
 from collage.gpu.call import Call, Family
-from collage.gpu.families import (
-    attention,
-    chain,
-    copies,
-    cublas,
-    cudnn,
-    cutlass,
-    pools,
-    product,
-    resample,
-    transposed,
-)
+from collage.gpu.families import attention, chain, copies, cublas, cudnn, cutlass, pools, product
 from collage.gpu.shapes import at_each_shape, is_folded
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, Unsupported, need
@@ -172,9 +161,7 @@ class Nvrtc(GpuBackend):
     distribution = "nvidia-cuda-nvrtc"
     families = (
         *product.FAMILIES,
-        transposed.FAMILY,
         attention.FAMILY,
-        *resample.FAMILIES,
         pools.FAMILY,
         *copies.FAMILIES,
         *chain.FAMILIES,

@@ -13,7 +13,7 @@ from collage.runtime import manifest
 _PLAN = "plan.json"
 _DATA = r"(\.data|\.kernels)?"
 _LIBRARY = r"(libcollage|dnnl|custom-ops)-[0-9a-f]+\.so"
-_GPU_STEP = r"step\d+\.gpu(\.data|\.onnx|\.[0-9a-f]+\.(cubin|so))?"
+_GPU_STEP = r"step\d+\.gpu(\.data|\.[0-9a-f]+\.(cubin|so))?"
 
 
 def foreign_files(folder: Path) -> set[str]:

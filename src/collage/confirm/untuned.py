@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collage.backends.gpu import gpu_names
 from collage.cost.runner import Runner
 from collage.errors import summary
 from collage.graph.extract import whole_model
@@ -32,7 +33,7 @@ class Cases:
 
     samples: Sequence[Feeds]
     untuned: Sequence[Feeds] = ()
-    may_decline: bool = False  # the untuned ones; a pin is obeyed where it is slower
+    may_decline: bool = False  # the untuned ones; a pin is obeyed, and a GPU keeps to its shapes
 
     @property
     def all(self) -> list[Feeds]:
@@ -78,7 +79,7 @@ class Workload:
             with suppress(JobFailed):  # A size that the model does not expect may crash the host.
                 arguments = self.graph, self.samples, self.runner.target.threads
                 untuned = self.runner.workers.call(untuned_samples, *arguments)
-        return Cases(self.samples, untuned, self.is_pinned)
+        return Cases(self.samples, untuned, self.is_pinned or bool(gpu_names(self.runner.backends)))
 
     @property
     def has_open_sizes(self) -> bool:

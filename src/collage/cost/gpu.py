@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from collage.bundle.gpu_schedule import calls_of
+from collage.bundle.gpu_step import calls_of
 from collage.cost.runner import Runner
 from collage.cost.trials import Instances, Priced, invalid, priced_alike
 from collage.gpu.call import STORAGE

@@ -24,10 +24,6 @@ def storage(knobs: Knobs) -> str:
     return STORAGE[knobs.get("rung", "")]
 
 
-def without_rung(knobs: Knobs) -> Knobs:
-    return {name: value for name, value in knobs.items() if name != "rung"}
-
-
 @dataclass(frozen=True)
 class Tensor:
     value: Value
@@ -49,7 +45,6 @@ class Weights:
     compute: Callable[[], NDArray[Any]]
     size: int
     dtype: str = "float32"
-    role: str = ""  # It differs where the same operand is packed in another order at another shape.
 
     def array(self) -> NDArray[Any]:
         with np.errstate(over="ignore"):  # The check of the region finds what overflows.

@@ -17,22 +17,13 @@ from collage.gpu.call import Tensor, Weights
 from collage.gpu.codegen.operands import View
 from collage.graph.graph import Graph, Node, Value
 from collage.graph.work import Kind, kind_of
-from collage.kernels.family import Unsupported, need, shape_of
+from collage.kernels.family import need, shape_of
 
 # Stands for a tensor, with a byte for each element, so that NumPy works out the strides of views.
 Ghost = NDArray[np.uint8]
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_TYPES = ("bool", "float16", "float32", "int32", "int64")
-_MAKING_IMAGES = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
-_KEEPING_IMAGES = (
-    "Concat",
-    "DepthToSpace",
-    "InstanceNormalization",
-    "Pad",
-    "Resize",
-    "SpaceToDepth",
-)
+_TYPES = ("bool", "float32", "int32", "int64")
 _MOST_ELEMENTS = 2**29  # Kernels count in 32 bits, and CUTLASS counts bytes.
 
 
@@ -40,8 +31,10 @@ _MOST_ELEMENTS = 2**29  # Kernels count in 32 bits, and CUTLASS counts bytes.
 def _images(graph: Graph) -> set[Value]:
     images: set[Value] = set()
     for node in (node for node in graph.nodes if len(node.outputs[0].shape or ()) in (3, 4)):
-        keeps_layout = kind_of(node) <= Kind.BROADCAST or node.op in _KEEPING_IMAGES
-        if node.op in _MAKING_IMAGES or (keeps_layout and images & {*node.reads}):
+        keeps_layout = kind_of(node) <= Kind.BROADCAST or node.op == "Concat"
+        if node.op in ("Conv", "AveragePool", "MaxPool") or (
+            keeps_layout and images & {*node.reads}
+        ):
             images.add(node.outputs[0])
     return images
 
@@ -113,19 +106,11 @@ def is_move(node: Node) -> bool:
 
 
 def looked_through(graph: Graph, value: Value, moves: Mapping[Value, Node]) -> tuple[Tensor, Ghost]:
-    """The tensor that these moves make a value from, and where the value's elements lie in it.
-
-    Behind a Reshape that no view can stand for, that is the Reshape's own input, row-major.
-    """
+    """The tensor that these moves make a value from, and where the value's elements lie in it."""
     if (node := moves.get(value)) is None:
         return (tensor := usual(graph, value)), ghost_of(tensor)
     tensor, ghost = looked_through(graph, node.reads[0], moves)
-    try:
-        ghost = _MOVES[node.op](ghost, node, value)
-    except Unsupported:
-        if node.op not in RESHAPES:
-            raise
-        ghost = ghost_of(tensor := row_major(node.reads[0])).reshape(shape_of(value))
+    ghost = _MOVES[node.op](ghost, node, value)
     need(ghost.shape == shape_of(value), f"its {node.op} has a rare form")
     return tensor, ghost
 

@@ -82,7 +82,7 @@ class Linker:
 
     def watch(self, tensor: Tensor, *, may_be_mask: bool) -> None:
         """Decline calls in which it holds NaN or huge values."""
-        if tensor.value.dtype in (np.float16, np.float32):
+        if tensor.value.dtype == np.float32:
             self._add(Call(Watch(tensor.size, may_be_mask), {"input": tensor}, {}), {})
 
     def _add(self, call: Call, wanted: Mapping[Value, Sequence[str | None]]) -> None:

@@ -1,7 +1,7 @@
 """GPU code is for fixed shapes, so each distinct set of the samples' shapes gets its own graph.
 
 In such a graph, whatever follows from sizes alone is a constant. A step stays right because it
-is compiled anew for inputs of other shapes, and for such constants of other contents.
+declines inputs of other shapes, and such constants of other contents.
 """
 
 import math
@@ -9,28 +9,24 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from collage.graph.caches import caches_of
-from collage.graph.extract import model_of, whole_model
+from collage.graph.extract import model_of
 from collage.graph.graph import Graph, Node, Value, is_random, subgraphs
 from collage.graph.host import literal_session
 from collage.graph.region import Region
 from collage.kernels.family import need
 
-_MOST_SHAPES = 16
+MOST_SHAPES = 16
 _MOST_FOLDED = 1 << 22  # elements of a tensor
 
 
 def at_each_shape(region: Region) -> dict[Region, int]:
     """The region in each of those graphs, and how many samples have its shapes."""
-    need(not _has_caches(region.graph), "a decoder's cache has another shape in each call")
-    need(graphs := _graphs(region.graph), f"the samples have over {_MOST_SHAPES} sets of shapes")
+    need(graphs := _graphs(region.graph), f"the samples have over {MOST_SHAPES} sets of shapes")
     return {replace(region, graph=graph): count for graph, count in graphs.items()}
 
 
@@ -39,33 +35,22 @@ def is_folded(node: Node) -> bool:
 
 
 @lru_cache(maxsize=4)
-def _has_caches(graph: Graph) -> bool:
-    return bool(caches_of(whole_model(graph)))
-
-
-@lru_cache(maxsize=4)
 def _graphs(graph: Graph) -> dict[Graph, int]:
     samples = max((len(value.observed) for value in graph.values.values()), default=1)
     seen = [value.observed for value in graph.values.values() if len(value.observed) == samples]
     shapes = list(zip(*seen, strict=True))
-    if len(counts := Counter(shapes)) > _MOST_SHAPES:
+    if len(counts := Counter(shapes)) > MOST_SHAPES:
         return {}
-    return {at_sample(graph, shapes.index(own), {}, {}): count for own, count in counts.items()}
+    return {_at_sample(graph, shapes.index(own)): count for own, count in counts.items()}
 
 
-def at_sample(
-    graph: Graph,
-    sample: int,
-    sizes: Mapping[str, NDArray[Any]],
-    constants: Mapping[str, onnx.TensorProto],
-) -> Graph:
-    """Inputs that are among the `sizes` or the `constants` become constants too."""
-    folded = _folded(graph, sample, {graph.values[name]: own for name, own in sizes.items()})
+def _at_sample(graph: Graph, sample: int) -> Graph:
+    folded = _folded(graph, sample)
     own = {
         value: replace(
             value,
             observed=value.observed[sample : sample + 1],
-            tensor=folded.get(value, constants.get(value.name, value.tensor)),
+            tensor=folded.get(value, value.tensor),
         )
         for value in graph.values.values()
     }
@@ -81,14 +66,13 @@ def at_sample(
     return replace(graph, nodes=nodes, values={value.name: value for value in own.values()})
 
 
-def _folded(
-    graph: Graph, sample: int, sizes: dict[Value, NDArray[Any]]
-) -> Mapping[Value, onnx.TensorProto]:
+def _folded(graph: Graph, sample: int) -> Mapping[Value, onnx.TensorProto]:
     def is_small(value: Value) -> bool:
         is_plain = value.observed and value.dtype is not None and value.dtype.kind in "biuf"
         return bool(is_plain) and max(map(math.prod, value.observed)) <= _MOST_FOLDED
 
-    known, following = set(sizes), []
+    sizes, following = {}, []
+    known: set[Value] = set()
     for node in graph.nodes:
         unknown = [value for value in node.reads if not (value.is_constant or value in known)]
         is_simple = not (node.proto.domain or is_random(node.proto) or any(subgraphs(node.proto)))

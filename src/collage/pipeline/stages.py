@@ -30,7 +30,7 @@ from collage.plan.plan import Plan, SearchReport
 from collage.plan.target import HOST
 from collage.precision.budget import budget_for
 from collage.precision.lowering import Lowering, Terms
-from collage.precision.samples import distinct, of_few_shapes, split, timed
+from collage.precision.samples import distinct, split, timed
 from collage.runtime.ort import Feeds
 from collage.search.offers import Offers
 from collage.search.pins import pinned_nodes
@@ -38,10 +38,9 @@ from collage.search.search import Placement, Search
 
 _MADE_UP = "The sample was made up: pass --inputs to tune and check on real data."
 _GPU_SHAPES = (
-    "The bundle holds GPU code for the shapes that it was tuned on. A session compiles any other "
-    "when it first comes, if collage-onnx[gpu] is installed there."
+    "The GPU runs only the samples' shapes, and others run on ONNX Runtime with a warning: "
+    "pass --inputs of each shape that you serve."
 )
-_SHAPES_TUNED_ON_GPU, _SHAPES_JUDGED_ON_GPU = 3, 16  # Each has its own kernels.
 _TAKE_PLAIN_OPS = {"tvm", "dnnl", "openvino", "mnn", "ort_int8", HOST}
 _FOR_ACCURACY = 0.25  # of the time, kept for measuring damage and scoring
 _CLEAR_GAIN = 1.2  # A lowered plan that is predicted so much faster need not race exact ones.
@@ -53,18 +52,16 @@ def prepared(
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
     # Pins, devices, plug-ins and declared backends may know a node that a rewrite would replace.
-    # The GPU engine needs the rewrites more than its rivals there need those nodes.
     gpu = gpu_names(runner.backends)
-    plain = _TAKE_PLAIN_OPS.union(gpu and {*gpu, "cuda", "tensorrt"})
+    plain = _TAKE_PLAIN_OPS.union(
+        gpu and {*gpu, "cuda", "tensorrt"}
+    )  # The GPU's need the rewrites.
     is_plain = not options.pins and {HOST} < runner.backends.keys() <= plain
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
     every = samples = read_samples(options.inputs, model.inputs, model.overridable)
     others: list[Feeds] = []
-    if not (caches := caches_of(model.proto)) and gpu and not options.freeze:
-        most = _SHAPES_TUNED_ON_GPU if options.accuracy is None else _SHAPES_JUDGED_ON_GPU
-        every = samples = of_few_shapes(every, most)
-    if caches and samples and not options.freeze:
+    if (caches := caches_of(model.proto)) and samples and not options.freeze:
         samples = timed_calls(every)
         others = other_calls(every, samples)
         every = distinct(judged_calls(every)) if options.accuracy is not None else samples

@@ -41,7 +41,7 @@ def damages(
         runs = _SECONDS / split.seconds / len({candidate.region for candidate in missing})
         count = min(max(round(runs), 1), _MOST_SAMPLES)
         untuned = workload.cases.untuned[:1]  # The whole plan is tried on the others too.
-        cases = Cases(split.calibration[:count], untuned, workload.is_pinned)
+        cases = Cases(split.calibration[:count], untuned, workload.cases.may_decline)
         for batch in batches(missing, len(cases.all) / len(workload.samples), outputs=True):
             for candidate, finding in _measure(
                 workload, batch, cases, budget, math.ceil(0.5 / runs)

@@ -51,18 +51,6 @@ def timed(samples: Sequence[Feeds], *, freeze: bool) -> list[Feeds]:
     return chosen
 
 
-def of_few_shapes(samples: Sequence[Feeds], most: int) -> list[Feeds]:
-    """Those whose shapes are among so many, which are spread from the smallest to the largest."""
-
-    def shapes(feeds: Feeds) -> tuple[int, str]:
-        sizes = {name: getattr(feeds[name], "shape", ()) for name in sorted(feeds)}
-        return sum(map(math.prod, sizes.values())), repr(sizes)
-
-    seen = sorted(set(map(shapes, samples)))
-    kept = {seen[round(place)] for place in np.linspace(0, len(seen) - 1, most)} if seen else ()
-    return [feeds for feeds in samples if shapes(feeds) in kept]
-
-
 def _varying(samples: Sequence[Feeds]) -> set[tuple[str, int]]:
     sizes = [{(n, *pair) for n, x in f.items() for pair in enumerate(np.shape(x))} for f in samples]
     return {(name, axis) for name, axis, _ in set.union(*sizes) - set.intersection(*sizes)}

@@ -17,11 +17,11 @@ unsigned emulate_narrow(float, bool is_bfloat16);
 float shuffle(float, int lanes);
 char* shared_memory();
 void start_barrier(Barrier*, int count);
-void arrive(Barrier*), arrive_in(Barrier*, int block), expect_bytes(Barrier*, int bytes);
+void arrive(Barrier*), expect_bytes(Barrier*, int bytes);
 void await_phase(Barrier*, int parity);
 void emulate_copy(void* to, const void* source);
-void arrive_after_copies(Barrier*), commit_copies(), emulate_await_copies(int pending);
-void emulate_copy_bulk(void* to, const void* source, int bytes, Barrier*, int blocks);
+void arrive_after_copies(Barrier*);
+void copy_bulk(void* to, const void* source, int bytes, Barrier*);
 void copy_patches(void* to, const TensorMap*, int channel, int x, int y, int image, int dx, int dy, Barrier*);
 void copy_to_block(float* to, const float* x, Barrier*, int block);
 void emulate_load_matrices(unsigned* x, const void* row, bool is_transposed);
@@ -47,7 +47,6 @@ float fminf(float, float), fmaxf(float, float), copysignf(float, float), fmaf(fl
 
 #define coarse_tanh tanhf
 #define __expf expf
-#define quick_exp expf
 #define __fdividef(a, b) ((a) / (b))
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline void __syncthreads() { emulate_barrier(BLOCK_SCOPE); }
@@ -61,9 +60,6 @@ template <class T> unsigned pack(T type, float low, float high) {
 }
 inline unsigned shared_address(const void* p) { return static_cast<const char*>(p) - shared_memory(); }
 template <bool> void copy_async(void* to, const void* source, bool is_real) { emulate_copy(to, is_real ? source : nullptr); }
-template <int BLOCKS> void copy_bulk(void* to, const void* source, int bytes, Barrier* barrier) {
-  emulate_copy_bulk(to, source, bytes, barrier, BLOCKS);
-}
 inline void copy_tile(void* to, const TensorMap* map, int column, int row, Barrier* barrier) {
   copy_patches(to, map, column, row, 0, 0, 0, 0, barrier);
 }
@@ -81,7 +77,7 @@ template <int COUNT> void wgmma(bfloat16, float (&sums)[COUNT], const unsigned (
 inline int same_in_warp(int x) { return x; }
 template <int> void give_registers() {}
 template <int> void take_registers() {}
-template <int PENDING> void await_copies() { emulate_await_copies(PENDING); }
+inline void await_copies() {}
 inline void prefetch(const void*, int) {}
 inline void prefetch_map(const TensorMap*) {}
 inline void publish_barriers() {}

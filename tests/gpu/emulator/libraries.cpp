@@ -1,13 +1,9 @@
 // The calls to cuBLASLt and cuDNN that Collage makes, as plain loops. A descriptor is its numbers.
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <functional>
 #include <map>
-#include <ranges>
-#include <vector>
 
 extern "C" float emulate_widen(unsigned short bits, bool is_bfloat16);
 extern "C" unsigned emulate_narrow(float, bool is_bfloat16);
@@ -35,7 +31,7 @@ void write(void* p, long type, long i, float x) {
   else static_cast<float*>(p)[i] = x;
 }
 
-enum { CHANNELS_LAST, TYPE, N, C, H, W };  // of a tensor
+enum { CHANNELS_LAST, TYPE, N, C, H, W };  // of a tensor or a filter
 long place(const Numbers& t, long n, long c, long y, long x) {
   return t(CHANNELS_LAST) ? ((n * t(H) + y) * t(W) + x) * t(C) + c : ((n * t(C) + c) * t(H) + y) * t(W) + x;
 }
@@ -46,18 +42,6 @@ void fill(const Numbers& t, void* p, F value) {
 }
 bool is_inside(const Numbers& t, long y, long x) { return y >= 0 && y < t(H) && x >= 0 && x < t(W); }
 void* stream_of(D handle) { return reinterpret_cast<void*>(handle->at(0)); }
-
-// A descriptor of cuDNN's graph interface, and the attributes that are read.
-struct Backend {
-  int kind;
-  std::map<int, std::vector<long>> numbers;
-  std::map<int, std::vector<Backend>> parts;
-
-  long operator()(int key, int i = 0) const { return numbers.at(key).at(i); }
-  const Backend& part(int key) const { return parts.at(key).at(0); }
-};
-enum { MODE, DILATIONS = 102, STEPS, BEFORE = 105, GRAPH = 201, RESULTS, CHOICE = 401, WINDOW = 702, FILTERS, INPUT };
-enum { POINTWISE = 750, ADDEND = 752, RESULT, FACTOR = 755, OPERATIONS = 801, DATA_TYPE = 901, SIZES, STRIDES, ID = 906, IDS = 1000, POINTERS };
 
 }  // namespace
 
@@ -99,55 +83,30 @@ int cublasLtMatmul(D, D operation, float*, void* a, D of_a, void* b, D of_b, flo
   });
 }
 
-CUDNN_HANDLE() CUDNN_HANDLE(TensorDescriptor) CUDNN_HANDLE(PoolingDescriptor)
+CUDNN_HANDLE() CUDNN_HANDLE(TensorDescriptor) CUDNN_HANDLE(FilterDescriptor)
+CUDNN_HANDLE(ConvolutionDescriptor) CUDNN_HANDLE(ActivationDescriptor) CUDNN_HANDLE(PoolingDescriptor)
 int cudnnSetStream(D handle, long stream) { return set(handle, {stream}); }
 int cudnnSetTensor4dDescriptor(D t, int last, int type, int n, int c, int h, int w) { return set(t, {last, type, n, c, h, w}); }
+int cudnnSetFilter4dDescriptor(D t, int type, int last, int n, int c, int h, int w) { return set(t, {last, type, n, c, h, w}); }
+int cudnnSetConvolution2dDescriptor(D op, int py, int px, int sy, int sx, int dy, int dx) { return set(op, {py, px, sy, sx, dy, dx}); }
 int cudnnSetPooling2dDescriptor(D op, int mode, int, int h, int w, int py, int px, int sy, int sx) { return set(op, {py, px, sy, sx, h, w, mode}); }
+int cudnnSetConvolutionGroupCount(D op, int groups) { return (*op)[6] = groups, 0; }
+int cudnnSetConvolutionMathType(D, int) { return 0; }
+int cudnnSetActivationDescriptor(D op, int mode) { return set(op, {mode}); }
+int cudnnGetConvolutionForwardWorkspaceSize(D, D, D, D, D, int, size_t* size) { return *size = 0; }
 
-int cudnnBackendCreateDescriptor(int kind, Backend** made) { return *made = new Backend{kind}, 0; }
-int cudnnBackendDestroyDescriptor(Backend* made) { return delete made, 0; }
-int cudnnBackendFinalize(Backend*) { return 0; }
-int cudnnBackendSetAttribute(Backend* own, int key, int type, long count, const char* elements) {
-  const int size = type == 2 ? 1 : type == 0 || type == 3 || type == 6 || type == 15 ? 8 : 4;
-  for (long i = 0; i < count; ++i) {
-    if (type == 15) own->parts[key].push_back(*reinterpret_cast<Backend* const*>(elements)[i]);
-    else memcpy(&own->numbers[key].emplace_back(), elements + i * size, size);
-  }
-  return 0;
-}
-// There is one engine, which has no notes and needs no workspace.
-int cudnnBackendGetAttribute(Backend* own, int key, int type, long, long* count, Backend** elements) {
-  if (key == RESULTS) elements[0]->parts = own->parts;
-  return *count = type == 15 || type == 3, 0;
-}
-int cudnnBackendExecute(D handle, Backend* plan, Backend* arguments) {
-  const auto operations = plan->part(CHOICE).part(GRAPH).parts.at(OPERATIONS);
-  return enqueue(stream_of(handle), [=, given = arguments->numbers] {
-    const auto element = [&](const Backend& tensor, std::array<long, 4> at) {
-      const auto& ids = given.at(IDS);
-      long offset = 0;
-      for (int i = 0; i < 4; ++i) offset += at[i] % tensor(SIZES, i) * tensor(STRIDES, i);
-      const long start = given.at(POINTERS).at(std::ranges::find(ids, tensor(ID)) - ids.begin());
-      return reinterpret_cast<char*>(start) + offset * (tensor(DATA_TYPE) ? 2 : 4);
-    };
-    const auto value = [&](const Backend& t, std::array<long, 4> at) { return read(element(t, at), t(DATA_TYPE), 0); };
-    const Backend &X = operations[0].part(INPUT), &F = operations[0].part(FILTERS), &window = operations[0].part(WINDOW);
-    const Backend& Y = operations.back().part(RESULT);
-    for (long n = 0; n < Y(SIZES, 0); ++n) for (long k = 0; k < Y(SIZES, 1); ++k)
-      for (long row = 0; row < Y(SIZES, 2); ++row) for (long column = 0; column < Y(SIZES, 3); ++column) {
-        const long first = k / (F(SIZES, 0) / (X(SIZES, 1) / F(SIZES, 1))) * F(SIZES, 1);
-        float sum = 0;
-        for (long i = 0; i < F(SIZES, 2); ++i) for (long j = 0; j < F(SIZES, 3); ++j) {
-          const long y = row * window(STEPS, 0) - window(BEFORE, 0) + i * window(DILATIONS, 0);
-          const long x = column * window(STEPS, 1) - window(BEFORE, 1) + j * window(DILATIONS, 1);
-          for (long c = 0; c < F(SIZES, 1) && y >= 0 && y < X(SIZES, 2) && x >= 0 && x < X(SIZES, 3); ++c)
-            sum += value(X, {n, first + c, y, x}) * value(F, {k, c, i, j});
-        }
-        for (const Backend& step : operations | std::views::drop(1))
-          if (step.part(POINTWISE)(MODE)) sum = fmaxf(sum, 0);
-          else if (step(FACTOR)) sum += value(step.part(ADDEND), {n, k, row, column});
-        write(element(Y, {n, k, row, column}), Y(DATA_TYPE), 0, sum);
+int cudnnConvolutionBiasActivationForward(D handle, float*, D of_input, void* input, D of_filters, void* filters, D operation, int,
+                                          void*, size_t, float* beta, D, void* residual, D, void* bias, D activation, D of_output, void* output) {
+  return enqueue(stream_of(handle), [=, X = *of_input, F = *of_filters, Y = *of_output, op = *operation, beta = *beta, is_relu = activation->at(0) == 1] {
+    fill(Y, output, [&](long n, long k, long row, long column) {
+      float sum = read(bias, Y(TYPE), k) + (beta ? read(residual, Y(TYPE), place(Y, n, k, row, column)) : 0);
+      for (long i = 0; i < F(H); ++i) for (long j = 0; j < F(W); ++j) {
+        const long y = row * op(2) - op(0) + i * op(4), x = column * op(3) - op(1) + j * op(5);
+        for (long c = 0; c < F(C) && is_inside(X, y, x); ++c)
+          sum += read(input, X(TYPE), place(X, n, k / (F(N) / op(6)) * F(C) + c, y, x)) * read(filters, F(TYPE), place(F, k, c, i, j));
       }
+      return is_relu && sum < 0 ? 0 : sum;
+    });
   });
 }
 

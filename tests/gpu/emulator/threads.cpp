@@ -5,13 +5,11 @@
 
 #include <ucontext.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <utility>
 #include <vector>
 
 #define IS_EMULATOR
@@ -30,7 +28,7 @@ struct Thread {
   bool has_awaited;
   const Barrier* awaited;
   int parity;
-  Groups products, copies;
+  Groups products;
   unsigned offered[6];
 };
 
@@ -43,11 +41,6 @@ const std::function<void()>* body;
 
 void require(bool condition, const char* problem) {
   if (!condition) fprintf(stderr, "The emulated GPU fails: %s\n", problem), abort();
-}
-
-void require_running(int rank) {
-  const auto runs = [=](const Thread& own) { return own.rank == rank && own.state != ENDED; };
-  require(std::ranges::any_of(threads, runs), "something arrives at a block that has ended");
 }
 
 void start() {
@@ -109,10 +102,9 @@ void count_on(Barrier* barrier, int arrivals, int bytes) {
 void transfer(void* to, const std::vector<char>& data, Barrier* barrier, int rank) {
   char* const target = in_block(static_cast<char*>(to), rank, data.size());
   memset(target, -1, data.size());
-  transfers.push_back([=, own = in_block(barrier, rank)] {
-    require_running(rank);
+  transfers.push_back([=, own = barrier ? in_block(barrier, rank) : nullptr] {
     memcpy(target, data.data(), data.size());
-    count_on(own, 0, -int(data.size()));
+    if (own) count_on(own, 0, -int(data.size()));
   });
 }
 
@@ -150,7 +142,7 @@ void run_kernel(const std::function<void()>& kernel, int blocks, int size, int c
     for (int i = 0; i < count; ++i) {
       Thread& own = threads[i];
       own.state = RUNNING, own.index = i % size, own.rank = i / size, own.has_awaited = false;
-      own.products.assign(1, {}), own.copies.assign(1, {});
+      own.products.assign(1, {});
       getcontext(&own.context);
       own.context.uc_stack = {&stacks[i * STACK_BYTES], 0, STACK_BYTES};
       own.context.uc_link = &scheduler;
@@ -196,30 +188,18 @@ float shuffle(float x, int lanes) {
 
 void start_barrier(Barrier* barrier, int count) { *in_block(barrier, self->rank) = {(unsigned short)count, (unsigned short)count}; }
 void arrive(Barrier* barrier) { count_on(barrier, 1, 0); }
-void arrive_in(Barrier* barrier, int block) {
-  transfers.push_back([=, own = in_block(barrier, block)] { require_running(block), arrive(own); });
-}
 void expect_bytes(Barrier* barrier, int bytes) { count_on(barrier, 1, bytes); }
-void commit_copies() { self->copies.emplace_back(); }
-void emulate_await_copies(int pending) { finish(self->copies, pending); }
-void arrive_after_copies(Barrier* barrier) {
-  transfers.push_back([=, copies = std::exchange(self->copies.back(), {})] {
-    for (auto& copy : copies) copy();
-    arrive(barrier);
-  });
-}
+void arrive_after_copies(Barrier* barrier) { transfers.push_back([=] { arrive(barrier); }); }
 void await_phase(Barrier* barrier, int parity) {
   self->awaited = barrier, self->parity = parity;
   if (barrier->phase == parity) emulate_barrier(Scope(AT_PHASE));
 }
 
 void emulate_copy(void* to, const void* source) {
-  const std::vector<char> data = source ? bytes_at(source, 16) : std::vector<char>(16);
-  memset(in_block(static_cast<char*>(to), self->rank, 16), -1, 16);
-  self->copies.back().push_back([=] { memcpy(to, data.data(), 16); });
+  transfer(to, source ? bytes_at(source, 16) : std::vector<char>(16), nullptr, self->rank);
 }
-void emulate_copy_bulk(void* to, const void* source, int bytes, Barrier* barrier, int blocks) {
-  for (int i = 0; i < blocks; ++i) transfer(to, bytes_at(source, bytes), barrier, blocks > 1 ? i : self->rank);
+void copy_bulk(void* to, const void* source, int bytes, Barrier* barrier) {
+  transfer(to, bytes_at(source, bytes), barrier, self->rank);
 }
 void copy_to_block(float* to, const float* x, Barrier* barrier, int block) {
   transfer(to, {reinterpret_cast<const char*>(x), reinterpret_cast<const char*>(x + 4)}, barrier, block);

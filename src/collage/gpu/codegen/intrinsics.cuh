@@ -39,28 +39,10 @@ inline char* shared_memory() {
 }
 inline unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
-// Off by two units in the last place. It flushes denormals.
-inline float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-  return x;
-}
 inline float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-// 16 bytes, or zeros where the source is not real.
-template <bool THROUGH_L1>
-inline void copy_async(void* to, const void* source, bool is_real) {
-  const unsigned address = shared_address(to), size = is_real ? 16 : 0;
-  if (THROUGH_L1)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
-  else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
-}
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING>
-inline void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Four 8x8 matrices, of which each lane names one row.
 template <bool TRANSPOSED>
@@ -132,9 +114,6 @@ inline void publish_barriers() {
 inline void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-inline void arrive_in(Barrier* barrier, int block) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(barrier, block)) : "memory");
-}
 // It also arrives.
 inline void expect_bytes(Barrier* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
@@ -144,20 +123,24 @@ inline void await_phase(Barrier* barrier, int parity) {
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// 16 bytes, or zeros where the source is not real.
+template <bool THROUGH_L1>
+inline void copy_async(void* to, const void* source, bool is_real) {
+  const unsigned address = shared_address(to), size = is_real ? 16 : 0;
+  if (THROUGH_L1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+}
 inline void arrive_after_copies(Barrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
+inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // These count their bytes on a barrier of the block that gets them.
-template <int BLOCKS>
 inline void copy_bulk(void* to, const void* source, int bytes, Barrier* barrier) {
-  const unsigned address = shared_address(to), counter = shared_address(barrier);
-  if (BLOCKS > 1)
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
-                 ::"r"(address), "l"(source), "r"(bytes), "r"(counter), "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
-  else
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(address), "l"(source), "r"(bytes), "r"(counter) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(source), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 inline void copy_tile(void* to, const TensorMap* map, int column, int row, Barrier* barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"

@@ -61,15 +61,11 @@ def is_packet(view: View, vector: int) -> bool:
     return last == 1 and not any(stride % vector for stride in (*outer, view.offset))
 
 
-def address(shape: Shape, view: View) -> str:
-    """Of the element at the variables `row` and `column`."""
-    return f"t.{view.name} + ({row_start(shape, view)} + column * {view.strides[-1]})"
-
-
 def access(verb: str, array: str, shape: Shape, view: View, vector: int) -> str:
-    """A load or a store of one vector there."""
-    form = f"{view.strides[-1]}, {int(is_packet(view, vector))}"
-    return f"{verb}<{form}>({array}, {address(shape, view)});"
+    """A load or a store of one vector, at the variables `row` and `column`."""
+    stride = view.strides[-1]
+    address = f"t.{view.name} + ({row_start(shape, view)} + column * {stride})"
+    return f"{verb}<{stride}, {int(is_packet(view, vector))}>({array}, {address});"
 
 
 def stores(array: str, shape: Shape, view: View, vector: int, signature: Signature) -> str:

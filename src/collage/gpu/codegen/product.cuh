@@ -49,7 +49,7 @@ inline void multiply(Sums& sums, const Stage& stage) {
 }
 
 inline void release(Barrier* empty) {
-  if (lane() < SHARERS) SHARERS > 1 ? arrive_in(empty, lane()) : arrive(empty);
+  if (lane() < 1) arrive(empty);
 }
 
 // Teams take turns, so that one multiplies while the others finish their tiles.
@@ -101,8 +101,8 @@ struct Run {
     const int run = PARTS > 1 ? unit / WARPS : number, warp = PARTS > 1 ? unit % WARPS : own_warp();
     row = tile.first_row() + row_of(warp, run);
     column = tile.panel() % COLUMN_TILES * TILE_COLUMNS + (run / BATCH * 4 + lane() % 4) * RUN;
-    is_real = run < RUNS && (ROWS % (SHARERS * TILE_ROWS) == 0 || row < ROWS);
-    if (ROWS % (SHARERS * TILE_ROWS)) row = least(row, ROWS - 1);
+    is_real = run < RUNS && (ROWS % TILE_ROWS == 0 || row < ROWS);
+    if (ROWS % TILE_ROWS) row = least(row, ROWS - 1);
     row += tile.panel() / COLUMN_TILES * ROWS;
   }
 
@@ -153,7 +153,7 @@ inline void compute_tile(const Tensors& t, int turn) {
 
 MAPPED_KERNEL(128 * (1 + GROUPS * TEAMS), RESIDENT) {
   if (threadIdx.x == 0) barriers().start();
-  CLUSTER > 1 ? sync_cluster() : __syncthreads();
+  PARTS > 1 ? sync_cluster() : __syncthreads();
   const int group = same_in_warp(threadIdx.x / 128);
   if (group == 0) {
     if constexpr (COPIER_REGISTERS) give_registers<COPIER_REGISTERS>();

@@ -60,7 +60,6 @@ class Product:
             "TEAMS": tiling.teams,
             "STAGES": tiling.stages,
             "PARTS": tiling.parts,
-            "SHARERS": tiling.sharers,
             "RESIDENT": tiling.resident,
             "IS_PERSISTENT": tiling.is_persistent,
             "COPIER_REGISTERS": registers.copier,
@@ -74,10 +73,10 @@ class Product:
         body += self.epilogue.source(vector, signature, is_coarse=not problem.is_split)
         body += output_function(self.epilogue.shape, self.output, vector, signature)
         body += '#include "product.cuh"\n'
-        head = f"#define USES_WGMMA\n#define CLUSTER_SIZE {tiling.cluster}\n"
+        head = f"#define USES_WGMMA\n#define CLUSTER_SIZE {tiling.parts}\n"
         launch = tiling.blocks(problem), tiling.threads, tiling.shared_bytes
         recipe = kernel(signature, body, *launch, head)
-        more = {"map": self._tensor_map(), "cluster": tiling.cluster}
+        more: dict[str, Any] = {"map": self._tensor_map()}
         more |= {"resident": tiling.resident} if tiling.is_persistent else {}
         return replace(recipe, config={**recipe.config, **more})
 

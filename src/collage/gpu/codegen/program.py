@@ -24,7 +24,6 @@ _OPS = {
     "less_or_equal": "{} <= {}",
     "equal": "{} == {}",
     "if_positive": "{} > 0 ? {} : {}",
-    "as_float16": "widen(converted<half>({}))",
     "abs": "fabsf({})",
     "round": "rintf({})",
     "sigmoid": "1 / (1 + expf(-{}))",
@@ -38,7 +37,7 @@ _COARSE_OPS = _OPS | {
 }
 
 
-def literal(value: float) -> str:
+def _number(value: float) -> str:
     single = np.float32(value)
     return (
         f"{float(single)!r}f" if math.isfinite(single) else f"__uint_as_float({single.view('u4')}u)"
@@ -60,7 +59,7 @@ def statements(
         if step.op == "operand":
             lines.append(f"const auto s{slot} = {read(int(step.detail))};")
             continue
-        text = {"number": literal(step.detail), "accumulator": "x[i]"}.get(step.op)
+        text = {"number": _number(step.detail), "accumulator": "x[i]"}.get(step.op)
         text = text or (_COARSE_OPS if is_coarse else _OPS)[step.op]
         lines.append(f"const float s{slot} = {text.format(*(f's{a}' for a in step.arguments))};")
     return " ".join(lines)

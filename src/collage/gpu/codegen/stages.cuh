@@ -6,17 +6,16 @@ constexpr int STEPS = ceil_div(DEPTH, STEP) / PARTS;
 constexpr int DATA_BYTES = TILE_ROWS * 128, WEIGHT_BYTES = TILE_COLUMNS * 128;
 constexpr int STAGE_BYTES = DATA_BYTES + WEIGHT_BYTES;
 constexpr int WARPS = 4 * GROUPS;  // of a team
-constexpr int CLUSTER = PARTS * SHARERS;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-constexpr int TILES = ceil_div(ROWS, SHARERS * TILE_ROWS) * STACK * COLUMN_TILES;  // of all clusters
+constexpr int TILES = ceil_div(ROWS, TILE_ROWS) * STACK * COLUMN_TILES;  // of all clusters
 
 // The one that a block takes in its `turn`.
 struct Tile {
   unsigned number;
 
-  explicit Tile(int turn) : number(blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER)) {}
+  explicit Tile(int turn) : number(blockIdx.x / PARTS + turn * (gridDim.x / PARTS)) {}
   bool exists() const { return number < TILES; }
-  int first_row() const { return (number / (STACK * COLUMN_TILES) * SHARERS + blockIdx.x % SHARERS) * TILE_ROWS; }
+  int first_row() const { return number / (STACK * COLUMN_TILES) * TILE_ROWS; }
   int panel() const { return number % (STACK * COLUMN_TILES); }
   static int part() { return blockIdx.x % PARTS; }
 };
@@ -25,7 +24,7 @@ struct Barriers {
   Barrier full[STAGES], empty[STAGES], turns[TEAMS], inbox;
 
   void start() {
-    EACH(i, STAGES) start_barrier(full + i, 1 + 128 * (COPIER == GATHER)), start_barrier(empty + i, WARPS * SHARERS);
+    EACH(i, STAGES) start_barrier(full + i, 1 + 128 * (COPIER == GATHER)), start_barrier(empty + i, WARPS);
     EACH(i, TEAMS) start_barrier(turns + i, WARPS);
     start_barrier(&inbox, 1);
     publish_barriers();
@@ -105,12 +104,9 @@ inline const char* weights_of(const Tensors& t, const Tile& tile, int step) {
   return reinterpret_cast<const char*>(t.weights) + (long long)((tile.panel() * PARTS + tile.part()) * STEPS + step) * WEIGHT_BYTES;
 }
 
-// Blocks that share weights each copy a part of them to all.
 inline void copy_weights(const Stage& stage, const char* weights) {
-  constexpr int BYTES = WEIGHT_BYTES / SHARERS;
-  const int offset = blockIdx.x % SHARERS * BYTES;
   expect_bytes(stage.full(), COPIER == GATHER ? WEIGHT_BYTES : STAGE_BYTES);
-  copy_bulk<SHARERS>(stage.weights() + offset, weights + offset, BYTES, stage.full());
+  copy_bulk(stage.weights(), weights, WEIGHT_BYTES, stage.full());
 }
 
 template <class Patches>
@@ -121,7 +117,7 @@ inline void fill_stages(const Tensors& t, const TensorMap* map) {
   if (is_leader) {
     if (COPIER != GATHER) prefetch_map(map);
     EACH(step, EARLY) copy_weights(Stage(step), weights_of(t, Tile(0), step));
-    if (STEPS > EARLY && Tile(0).number < STACK * COLUMN_TILES && blockIdx.x % SHARERS == 0) prefetch(weights_of(t, Tile(0), EARLY), (STEPS - EARLY) * WEIGHT_BYTES);
+    if (STEPS > EARLY && Tile(0).first_row() == 0) prefetch(weights_of(t, Tile(0), EARLY), (STEPS - EARLY) * WEIGHT_BYTES);
   }
   await_inputs();
   Stage stage(0);
@@ -134,7 +130,5 @@ inline void fill_stages(const Tensors& t, const TensorMap* map) {
       if (is_leader && !is_early) copy_weights(stage, weights + step * WEIGHT_BYTES);
     }
   }
-  if (COPIER == GATHER) commit_copies(), await_copies<0>();
-  // An arrival at a block that has ended is a fault, so it stays until the others' have landed.
-  if (SHARERS > 1) EACH(i, STAGES) await_phase(stage.empty(), stage.parity ^ 1), stage.advance();
+  if (COPIER == GATHER) await_copies();
 }

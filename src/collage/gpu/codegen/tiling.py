@@ -81,7 +81,6 @@ class Tiling:
     groups: int = 1  # warpgroups that share a tile's rows, and so form a team
     teams: int = 1  # that take turns at a block's tiles
     parts: int = 1  # blocks that share a tile's depth
-    sharers: int = 1  # blocks that take tiles below each other, and read their weights once
     resident: int = 1  # blocks on a multiprocessor
 
     @property
@@ -91,10 +90,6 @@ class Tiling:
     @property
     def threads(self) -> int:
         return 128 * (1 + self.groups * self.teams)
-
-    @property
-    def cluster(self) -> int:
-        return self.parts * self.sharers
 
     @property
     def is_persistent(self) -> bool:
@@ -132,5 +127,5 @@ class Tiling:
 
     def blocks(self, problem: Problem) -> int:
         """If each took one tile."""
-        rows = ceil_div(problem.rows, self.rows * self.sharers)
-        return rows * ceil_div(problem.columns, self.columns) * problem.stack * self.cluster
+        rows = ceil_div(problem.rows, self.rows)
+        return rows * ceil_div(problem.columns, self.columns) * problem.stack * self.parts

@@ -1,12 +1,12 @@
-"""Generated attention. The knobs are a `Blocking`."""
+"""Generated attention. The knobs are the `warps` of a block, and the `block` of keys."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
 from collage import rules
-from collage.gpu.call import HALVES, Call, Family, Tensor, Weights, storage, without_rung
-from collage.gpu.codegen.attention import SHARED_BYTES, Attention, Blocking
+from collage.gpu.call import HALVES, Call, Family, Tensor, Weights, storage
+from collage.gpu.codegen.attention import Attention
 from collage.gpu.codegen.operands import View, is_packet
 from collage.gpu.codegen.program import Epilogue
 from collage.gpu.families.translate import GpuTranslation, broadcast
@@ -19,7 +19,6 @@ from collage.gpu.layout import (
     row_major,
     view_of,
 )
-from collage.gpu.uniform import uniform_axes, without_repeats
 from collage.graph.graph import Value
 from collage.graph.region import Region
 from collage.kernels.family import Knobs, Unsupported, need, only_output, shape_of
@@ -33,10 +32,8 @@ from collage.kernels.matching.attention_pattern import (
 from collage.kernels.matching.translate import scalar
 
 _MOST_HEAD_SIZE = 128
-_BLOCKINGS = (
-    *((4, 1, 64, 3), (4, 1, 64, 4), (4, 1, 32, 5), (4, 1, 128, 3), (4, 2, 32, 3)),
-    *((8, 1, 64, 2), (8, 1, 128, 1), (2, 1, 64, 1), (2, 1, 128, 1), (4, 1, 32, 1)),
-)
+_SHARED_BYTES = 99 << 10  # that every GPU from compute capability 8.0 gives a block
+_BLOCKINGS = ((4, 64), (8, 128), (8, 64), (4, 128), (2, 64), (4, 32))
 
 
 def _factor(region: Region, value: Value) -> tuple[Tensor, Ghost, float]:
@@ -89,9 +86,6 @@ def _calls(region: Region, knobs: Knobs) -> list[Call]:
     translation.add(scoring_nodes(region, scores, softmax))
     program = translation.program(softmax.reads[0])
     views, operands = translation.bound(region.graph, shape)
-    for position, own in enumerate(translation.operands.values()):
-        if isinstance(own, Value):
-            views[position] = without_repeats(views[position], uniform_axes(region.graph, own))
     output, last = row_major(result, dtype), region.nodes[-1]
     written = ghost_of(output)
     if last is not weighing:
@@ -99,14 +93,14 @@ def _calls(region: Region, knobs: Knobs) -> list[Call]:
         written = written.transpose(np.argsort(last.attributes["perm"]))
     routine = Attention(
         *(factors, Epilogue(program, shape, views), view_of("output", written)),
-        *(is_nan_zeroed(region, softmax, weighing), Blocking(**without_rung(knobs))),
+        *(is_nan_zeroed(region, softmax, weighing), knobs["warps"], knobs["block"]),
     )
-    need(routine.stage_bytes(dtype) <= SHARED_BYTES, "its keys do not fit in shared memory")
+    need(routine.shared_bytes(dtype) <= _SHARED_BYTES, "its keys do not fit in shared memory")
     return [Call(routine, inputs | operands, {"output": output})]
 
 
 def _variants(region: Region, rung: str) -> list[Knobs]:
-    return [asdict(Blocking(*own)) for own in _BLOCKINGS]
+    return [{"warps": warps, "block": block} for warps, block in _BLOCKINGS]
 
 
 _RULE = rules.pattern(ATTENTION, lambda region: len(region.outputs) == 1)

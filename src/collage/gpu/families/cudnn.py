@@ -1,14 +1,14 @@
 """cuDNN: convolutions with a bias, a residual and ReLU; pools; softmax.
 
-A convolution's knobs are `heuristic`, an engine's place in cuDNN's own ranking, and
-`channels_last`: 0 for the planar layout, and otherwise the multiple to which channels are padded.
+A convolution's knobs are its `algorithm`, and `channels_last`: 0 for the planar layout, and
+otherwise the multiple to which its channels are padded.
 """
 
 import math
 from dataclasses import replace
 
 from collage import rules
-from collage.gpu.call import HALVES, Call, Family, Tensor, Weights, storage
+from collage.gpu.call import Call, Family, Tensor, Weights, storage
 from collage.gpu.families.layers import fused_of, with_tails
 from collage.gpu.families.pools import POOLS, pool_of
 from collage.gpu.layout import channels_last, image_shape, operand, row_major
@@ -17,22 +17,23 @@ from collage.graph.region import Region
 from collage.kernels.family import Knobs, need, only_output, shape_of
 from collage.kernels.matching.translate import softmax_axis
 
-_RANKS = 5
-
 
 def _convolution(region: Region, knobs: Knobs) -> list[Call]:
     fused, dtype, multiple = fused_of(region), storage(knobs), knobs["channels_last"]
     fused = fused.aligned(multiple or 1)
-    problem, groups = fused.problem, fused.layers[0].groups
+    problem, groups, algorithm = fused.problem, fused.layers[0].groups, knobs["algorithm"]
     window, (images, height, width, channels) = problem.window, problem.image
     need(window.before == window.after, "its padding differs between the sides")
     need(fused.activation in ("", "relu"), f"cuDNN does not fuse {fused.activation}")
+    need(fused.activation or algorithm == "precomputed_gemm", "the algorithm needs a ReLU")
+    if algorithm == "unfused_winograd":
+        is_plain = window.strides == window.dilations == (1, 1) and groups == 1
+        need(is_plain and window.taps == (3, 3) and max(window.before) < 3, "it is no plain 3x3")
     config = {
         "dtype": dtype,
         "rounds": "rung" in knobs,
         "channels_last": int(multiple > 0),
-        "heuristic": knobs["heuristic"],
-        "has_residual": fused.residual is not None,
+        "algorithm": algorithm,
         "input": (images, channels, height, width),
         "filters": (problem.columns, channels // groups, *window.taps),
         "output": (images, problem.columns, *problem.extent),
@@ -58,8 +59,10 @@ def _convolution(region: Region, knobs: Knobs) -> list[Call]:
 def _convolution_variants(region: Region, rung: str) -> list[Knobs]:
     fused = fused_of(region)
     is_odd = fused.problem.image[3] % 8 and fused.layers[0].groups == 1
-    layouts = [*(4, 8) * bool(is_odd), 1, *[0] * (rung not in HALVES)]
-    return [{"heuristic": rank, "channels_last": own} for rank in range(_RANKS) for own in layouts]
+    layouts = [*(4, 8) * bool(is_odd), 1, 0]
+    kinds = [("precomputed_gemm", multiple) for multiple in layouts]
+    kinds += [(algorithm, 0) for algorithm in ("implicit_gemm", "unfused_winograd") if not rung]
+    return [{"algorithm": algorithm, "channels_last": multiple} for algorithm, multiple in kinds]
 
 
 def _unary(launcher: str, config: Knobs, data: Tensor, result: Tensor) -> list[Call]:

@@ -22,8 +22,7 @@ from collage.kernels.matching.anchor import anchor_of, constant_weights
 from collage.kernels.matching.post_ops import Op, PostOp, Tail, per_channel, tail_of, with_post_ops
 from collage.kernels.sizes import round_up
 
-OPS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
-_TRANSPOSING = ("transA", "transBatchA", "transBatchB")
+OPS = ("Conv", "Gemm", "MatMul")
 _ACTIVATIONS: dict[PostOp, str] = {
     (Op.RELU, 0, 0): "relu",
     (Op.GELU_ERF, 0, 0): "gelu",
@@ -61,7 +60,7 @@ class Layer:
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op in ("Conv", "ConvTranspose")
+        return self.node.op == "Conv"
 
     @property
     def groups(self) -> int:
@@ -115,7 +114,7 @@ def layer_of(node: Node) -> Layer:
         window = window_of(node, weights[2:])
         return Layer(node, Problem((images, *sizes, channels), window, tuple(extent), columns))
     need(len(weights) == 2, "its weights are not one matrix")
-    need(not any(map(node.attributes.get, _TRANSPOSING)), "its rows are transposed")
+    need(not node.attributes.get("transA"), "its rows are transposed")
     need(bias is None or per_channel(bias, result, -1) is not None, "its bias differs by row")
     image = math.prod(data[:-1]), 1, 1, data[-1]
     return Layer(node, Problem(image, Window((1, 1)), (1, 1), shape_of(result)[-1]))

@@ -1,7 +1,7 @@
 """Generated convolutions and products with their epilogues. A product's knobs are a `Tiling`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collage import rules
-from collage.gpu.call import HALVES, Call, Family, Operands, Tensor, Weights, storage, without_rung
+from collage.gpu.call import HALVES, Call, Family, Operands, Tensor, Weights, storage
 from collage.gpu.codegen.images import Depthwise
 from collage.gpu.codegen.operands import View
 from collage.gpu.codegen.product import Product
@@ -25,7 +25,7 @@ from collage.kernels.family import Knobs, need, only_output, shape_of
 from collage.kernels.matching.translate import is_elementwise
 from collage.kernels.program import Instruction, Program
 
-HOPPER = range(90, 91)
+_HOPPER = range(90, 91)
 _ADD_BIAS = Program(
     (Instruction("accumulator"), Instruction("operand"), Instruction("add", (0, 1)))
 )
@@ -58,13 +58,12 @@ def _filters(layer: Layer, problem: Problem) -> NDArray[Any]:
     return np.pad(filters, [(0, 0), (0, 0), (first, spare), (0, 0)])
 
 
-def product_call(
+def _call(
     knobs: Knobs,
     routine: Product,
     filters: Callable[[], NDArray[Any]],
     inputs: Operands,
     output: Tensor,
-    role: str = "",
 ) -> list[Call]:
     problem, tiling = routine.problem, routine.tiling
     need(problem.steps % tiling.parts == 0, "its depth does not divide into the parts")
@@ -74,16 +73,19 @@ def product_call(
         lambda: routine.packed(filters().reshape(shape)),
         routine.packed_size,
         "bfloat16" if problem.is_split else storage(knobs),
-        role,
     )
     return [Call(routine, {"weights": weights, **inputs}, {"output": output})]
 
 
-def epilogue_of(
-    region: Region, layer: Layer, after: Sequence[Node], dtype: str | None
+def _tiling(knobs: Knobs) -> Tiling:
+    return Tiling(**{name: value for name, value in knobs.items() if name != "rung"})
+
+
+def _epilogue(
+    region: Region, dtype: str | None
 ) -> tuple[Epilogue, dict[str, Tensor | Weights], View]:
     """With its operands, and the view of the output."""
-    result = only_output(region)
+    (layer, after), result = anchored(region), only_output(region)
     accumulator, shape = layer.node.outputs[0], shape_of(result)
     need(shape == shape_of(accumulator), "what follows it changes its shape")
     order = list(range(len(shape)))
@@ -106,16 +108,14 @@ def epilogue_of(
 
 def _layer(region: Region, knobs: Knobs) -> list[Call]:
     (layer, problem), dtype = _aligned(anchored(region)[0], knobs.get("rung", "")), storage(knobs)
-    epilogue, inputs, written = epilogue_of(region, *anchored(region), dtype)
-    routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
+    epilogue, inputs, written = _epilogue(region, dtype)
+    routine = Product(problem, _tiling(knobs), epilogue, written)
     inputs["input"], output = layer.input(dtype), layer.tensor(only_output(region), dtype)
-    is_paired = problem.image != layer.problem.image
-    role = f"paired behind {layer.problem.window.before[1] % 2}" if is_paired else ""
-    return product_call(knobs, routine, lambda: _filters(layer, problem), inputs, output, role)
+    return _call(knobs, routine, lambda: _filters(layer, problem), inputs, output)
 
 
 def _depthwise(region: Region, knobs: Knobs) -> list[Call]:
-    layer, (epilogue, inputs, _) = anchored(region)[0], epilogue_of(region, *anchored(region), None)
+    layer, (epilogue, inputs, _) = anchored(region)[0], _epilogue(region, None)
     problem, data = layer.problem, layer.node.reads[0]
     need(layer.groups == problem.columns == problem.image[3], "it is not depthwise")
     inputs["input"] = operand(layer.tensor(data, None))
@@ -131,8 +131,8 @@ def _stack(region: Region, knobs: Knobs) -> list[Call]:
     epilogue = Epilogue(_ADD_BIAS, shape, [View("bias", (problem.columns, 0, 1))])
     written = View("output", (math.prod(shape[1:]), problem.columns, 1))
     inputs = {"input": fused.layers[0].input(dtype), "bias": fused.bias("float32")}
-    routine = Product(problem, Tiling(**without_rung(knobs)), epilogue, written)
-    return product_call(knobs, routine, fused.filters, inputs, fused.output(dtype))
+    routine = Product(problem, _tiling(knobs), epilogue, written)
+    return _call(knobs, routine, fused.filters, inputs, fused.output(dtype))
 
 
 def _variants(region: Region, rung: str) -> list[Knobs]:
@@ -151,6 +151,6 @@ def _with_epilogues(*, has_groups: bool) -> rules.Rule:
 
 FAMILIES = [
     Family("depthwise", _with_epilogues(has_groups=True), _depthwise),
-    Family("product", _with_epilogues(has_groups=False), _layer, _variants, HALVES, HOPPER),
-    Family("stack", STACKS, _stack, _variants, HALVES, HOPPER),
+    Family("product", _with_epilogues(has_groups=False), _layer, _variants, HALVES, _HOPPER),
+    Family("stack", STACKS, _stack, _variants, HALVES, _HOPPER),
 ]

@@ -15,22 +15,18 @@ _MULTIPROCESSORS = 132
 _MOST_STAGES = 12
 # A tile's rows, the warpgroups that share them, and the teams.
 _CREWS = ((64, 1, 1), (64, 1, 2), (64, 1, 3), (128, 2, 1), (128, 1, 2), (256, 2, 1))
-_CLUSTERS = ((1, 1), (1, 2), (2, 1), (3, 1), (4, 1), (6, 1), (8, 1))  # parts and sharers
+_PARTS = (1, 2, 3, 4, 6, 8)
 
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
-    for (rows, groups, teams), columns, (parts, sharers), resident, copier in product(
-        _CREWS, WIDTHS, _CLUSTERS, (1, 2, 3), problem.copiers
+    for (rows, groups, teams), columns, parts, resident, copier in product(
+        _CREWS, WIDTHS, _PARTS, (1, 2, 3), problem.copiers
     ):
-        bare = Tiling(rows, columns, 0, copier, groups, teams, parts, sharers, resident)
+        bare = Tiling(rows, columns, 0, copier, groups, teams, parts, resident)
         turns = ceil_div(bare.blocks(problem), _MULTIPROCESSORS * resident)
         steps = problem.steps // parts * (turns if bare.is_persistent else 1)
         stages = min(bare.free_bytes // bare.stage_bytes, steps, _MOST_STAGES)
-        is_busy = (
-            turns >= teams
-            and (bare.is_persistent or turns == 1)
-            and problem.rows > rows * (sharers - 1)
-        )
+        is_busy = turns >= teams and (bare.is_persistent or turns == 1)
         fits = stages >= min(max(steps, 1), 3) and bare.registers(problem).spare >= 0
         if is_busy and fits and problem.steps % parts == 0:
             yield replace(bare, stages=stages)
@@ -45,7 +41,7 @@ def _cycles(tiling: Tiling, problem: Problem) -> float:
     multiplying = products * max(tiling.columns / 2, 16 + tiling.columns / 4)
     if problem.is_split and tiling.groups * beside == 1:
         multiplying += 200
-    read = (tiling.rows + tiling.columns / tiling.sharers) * 128
+    read = (tiling.rows + tiling.columns) * 128
     rate = 56 - 12 * min(blocks / _MULTIPROCESSORS, 1)
     ring = 1 if tiling.stages >= steps * tiles else 900 / max(tiling.stages - 1, 1) / beside
     step = max(multiplying, read / rate, ring) * (1.05 if tiling.copier == "gather" else 1)
@@ -55,13 +51,7 @@ def _cycles(tiling: Tiling, problem: Problem) -> float:
         total = tiles * max(multiplying, finishing) + min(multiplying, finishing)
     else:
         total = tiles * (multiplying + finishing)
-    return (
-        total
-        + 2000
-        + 500 * (tiling.parts > 1)
-        + 300 * (tiling.sharers > 1)
-        + 100 * (tiling.resident == 1)
-    )
+    return total + 2000 + 500 * (tiling.parts > 1) + 100 * (tiling.resident == 1)
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +62,7 @@ def likeliest_tilings(problem: Problem) -> list[Tiling]:
     seen: Counter[object] = Counter()
 
     def kinds(t: Tiling) -> list[object]:
-        return [(t.rows, t.columns, t.parts), (t.rows, t.groups, t.teams, t.sharers, t.copier)]
+        return [(t.rows, t.columns, t.parts), (t.rows, t.groups, t.teams, t.copier)]
 
     while cycles and len(chosen) < _KEPT:
         best = min(cycles, key=lambda t: cycles[t] * 1.04 ** sum(seen[k] for k in kinds(t)))

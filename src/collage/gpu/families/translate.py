@@ -6,7 +6,7 @@ import numpy as np
 
 from collage.gpu.call import Tensor, Weights
 from collage.gpu.codegen.operands import Shape, View
-from collage.gpu.layout import Ghost, ghost_of, looked_through, operand, view_of
+from collage.gpu.layout import Ghost, looked_through, operand, view_of
 from collage.graph.graph import Graph, Node, Value
 from collage.kernels.family import Constant, Unsupported, need
 from collage.kernels.matching import translate
@@ -14,7 +14,6 @@ from collage.kernels.matching.translate import Translation, scalar
 from collage.kernels.program import Slot
 
 _EXACT_IN_FLOATS = 2**24
-_READ_AS_FLOATS = {"bool", "float32", "int32", "int64"}
 
 _LOGIC: Mapping[str, Callable[..., Slot]] = {
     "And": lambda t, x, y: t("mul", x, y),
@@ -32,8 +31,12 @@ def _is_logic(node: Node) -> bool:
     """Whole numbers are read as floats, so they are compared only with small constants."""
     dtypes, result = {str(value.dtype) for value in node.reads}, str(node.outputs[0].dtype)
     if node.op == "Cast":
-        return dtypes < {"float16", *_READ_AS_FLOATS} and result in ("bool", "float16", "float32")
-    if node.op not in _LOGIC or node.opset < 7 or not dtypes & _READ_AS_FLOATS:
+        return dtypes < {"bool", "float32", "int32", "int64"} and result in ("bool", "float32")
+    if (
+        node.op not in _LOGIC
+        or node.opset < 7
+        or not dtypes & {"bool", "float32", "int32", "int64"}
+    ):
         return False
     numbers = (scalar(value) for value in node.reads if value.is_constant)
     is_small = any(n is not None and abs(n) < _EXACT_IN_FLOATS for n in numbers)
@@ -55,29 +58,18 @@ class GpuTranslation(Translation):
                 slots = [_LOGIC[node.op](self, *slots)]
             elif result.dtype == np.bool_:
                 slots = [self("sub", 1.0, self("equal", *slots, 0.0))]
-            elif result.dtype == np.float16:
-                slots = [self("as_float16", *slots)]
             self.redefine(result, *slots)
 
     def bound(
-        self,
-        graph: Graph,
-        shape: Shape,
-        moves: Mapping[Value, Node] | None = None,
-        laid_out: Callable[[Value], Tensor] | None = None,
+        self, graph: Graph, shape: Shape, moves: Mapping[Value, Node] | None = None
     ) -> tuple[list[View], dict[str, Tensor | Weights]]:
-        """Its operands as views of this shape, and their tensors.
-
-        They are read through the `moves` in their usual layouts, unless `laid_out` gives others.
-        """
+        """Its operands as views of this shape, through these moves, and their tensors."""
         views: list[View] = []
         inputs: dict[str, Tensor | Weights] = {}
         for (name, own), shapes in zip(self.operands.items(), self.shapes, strict=True):
             ghost: Ghost
             if isinstance(own, Value):
                 tensor, ghost = looked_through(graph, own, moves or {})
-                if laid_out:
-                    ghost = ghost_of(tensor := laid_out(own))
                 inputs[name] = operand(tensor)
             else:
                 assert isinstance(own, Constant)

@@ -222,12 +222,7 @@ def _layer_normalization(t: Translation, node: Node) -> Slot:
 
 
 def _instance_normalization(t: Translation, node: Node) -> Slot:
-    return normalized_by_channel(t, node, _row(t, node, [2]))
-
-
-def normalized_by_channel(t: Translation, node: Node, x: Slot) -> Slot:
-    """An InstanceNormalization, where a channel's pixels are one row."""
-    return _per_channel(t, node, _normalized(t, node, x), *_constants(node))
+    return _per_channel(t, node, _normalized(t, node, _row(t, node, [2])), *_constants(node))
 
 
 def softmax_axis(node: Node) -> int:

@@ -102,7 +102,7 @@ class Pinned:
     """Bytes of the host that the GPU reaches without the CPU's help. NumPy can view them."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.address = size, int(call(driver.cuMemAllocHost, max(size, 1)))
+        self.address = int(call(driver.cuMemAllocHost, max(size, 1)))
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, 0)}
         free_with(self, driver.cuMemFreeHost, self.address)
 

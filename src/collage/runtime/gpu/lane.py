@@ -19,8 +19,8 @@ Handle = ctypes.c_void_p
 class Library:
     """NVIDIA's C interfaces: each function gives a status, and descriptors are handles."""
 
-    def __init__(self, name: str, *, makes_last: bool = False) -> None:
-        self._name, self._makes_last = name, makes_last  # where a new handle stands in a call
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def __call__(self, function: str, *arguments: Any) -> None:
         if status := getattr(library(self._name), self._name + function)(*arguments):
@@ -28,14 +28,13 @@ class Library:
 
     def made(self, create: str, *arguments: Any) -> Handle:
         """A handle that is destroyed with its last reference."""
-        made = ctypes.byref(handle := Handle())
-        self(create, *((*arguments, made) if self._makes_last else (made, *arguments)))
+        self(create, ctypes.byref(handle := Handle()), *arguments)
         destroy = getattr(library(self._name), self._name + create.replace("Create", "Destroy"))
         free_with(handle, destroy, Handle(handle.value))
         return handle
 
 
-CUBLAS, CUDNN = Library("cublasLt"), Library("cudnn", makes_last=True)
+CUBLAS, CUDNN = Library("cublasLt"), Library("cudnn")
 
 
 class Lane:
@@ -48,7 +47,7 @@ class Lane:
         self.workspace = Memory(0)
 
     def reserve(self, size: int) -> None:
-        """It may move the workspace. Whoever has captured launches must keep the old one."""
+        """It may move the workspace, so all launchers are made before any is captured."""
         if size > self.workspace.size:
             self.workspace = Memory(size)
 

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from collage.errors import DeviceError
-from collage.runtime.gpu import cublas, cudnn, cudnn_graph
+from collage.runtime.gpu import cublas, cudnn
 from collage.runtime.gpu.device import call, free_with, this_device
 from collage.runtime.gpu.lane import Config, Lane, Launcher, Pointers
 
@@ -49,7 +49,7 @@ def _kernel(lane: Lane, config: Config, binary: str) -> Launcher:
 def _blocks(config: Config) -> int:
     """Those of a persistent kernel just fill the GPU."""
     room = config.get("resident", 0) * this_device().multiprocessors
-    return int(min(config["blocks"], room - room % config.get("cluster", 1) or config["blocks"]))
+    return int(min(config["blocks"], room or config["blocks"]))
 
 
 def _tensor_map(layout: Config, address: int) -> ctypes.Array[ctypes.c_char]:
@@ -80,9 +80,7 @@ def _tensor_map(layout: Config, address: int) -> ctypes.Array[ctypes.c_char]:
 
 def _cutlass(lane: Lane, config: Config, binary: str) -> Launcher:
     """A shared library that was compiled from `cutlass.cu`."""
-    if binary not in lane.loaded:
-        lane.loaded[binary] = ctypes.CDLL(str(lane.binary_path(binary))).collage_layer
-    function = lane.loaded[binary]
+    function = ctypes.CDLL(str(lane.binary_path(binary))).collage_layer
     sizes = (ctypes.c_int * len(config["sizes"]))(*config["sizes"])
 
     def launch(pointers: Pointers) -> None:
@@ -102,7 +100,7 @@ LAUNCHERS: Mapping[str, Callable[[Lane, Config, str], Launcher]] = {
     "kernel": _kernel,
     "cutlass": _cutlass,
     "cublas.product": cublas.product,
-    "cudnn.convolution": cudnn_graph.convolution,
+    "cudnn.convolution": cudnn.convolution,
     "cudnn.pool": cudnn.pool,
     "cudnn.softmax": cudnn.softmax,
 }

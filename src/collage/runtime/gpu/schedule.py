@@ -7,18 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from collage.plan.decode import decoded
 
 LOADER = "collage.runtime.gpu.engine:Engine"
-SPECIALISER = "collage.bundle.gpu_template:specialise"  # It needs what optimising needs.
 ALIGNMENT = 256  # bytes, of every buffer
 
 # The memories that an address lies in. A kernel sets the flag to decline a call.
 ARENA, WEIGHTS, FLAG = "arena", "weights", "flag"
-MORE_WEIGHTS = "more weights"  # of a schedule that was compiled in a session
 
 
 class Address(NamedTuple):
@@ -42,7 +39,6 @@ class Port:
     dtype: str
     offset: int
     contents: str = ""  # of an input that is compiled in, and has no place
-    uniform_axes: tuple[int, ...] = ()  # along which kernels presume that an input repeats itself
 
 
 @dataclass(frozen=True)
@@ -56,30 +52,9 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A region of the plan."""
-
-    nodes: tuple[str, ...]
-    backend: str
-    label: str
-    variant: Mapping[str, int | str]
-
-
-@dataclass(frozen=True)
-class Template:
-    """With the ONNX file beside the step, what compiling it for another shape takes."""
-
-    version: str  # of the generator. Another might pack the weights otherwise.
-    parts: list[Part]
-    sizes: list[str]  # the inputs that are compiled in
-    weights: Mapping[str, Address]  # by their hashes and by their roles
-
-
-@dataclass(frozen=True)
 class Compiled:
     arch: int  # the compute capability, such as 90
     schedules: list[Schedule]
-    template: Template | None = None
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -93,10 +68,6 @@ def contents_of(array: NDArray[Any]) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def repeats_along(array: NDArray[Any], axis: int) -> bool:
-    return np.broadcast_to(array.take([0], axis), array.shape).tobytes() == array.tobytes()
-
-
 def beside(path: Path, name: str) -> Path:
-    """Where a step keeps its weights, its graph or a binary."""
+    """Where a step keeps its weights, or a binary."""
     return path.with_name(f"{path.name}.{name}")
