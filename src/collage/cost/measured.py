@@ -84,10 +84,13 @@ class MeasuredEstimator:
                 ratio = cost.value / max(self._trials.on_host(candidate), 1e-9)
                 self._taken_by_gpu.update(candidate.region.indices if ratio < _GPU_LEAD else ())
             yield candidate, cost
-        others = [instances for instances in pending if instances[0].backend not in gpu]
-        hopeless = [instances for instances in others if self._is_behind_gpu(instances)]
-        yield from priced_alike(list(chain(*hopeless)), _BEHIND_GPU)
-        yield from self._estimate_others([each for each in others if not self._is_behind_gpu(each)])
+        others = []
+        for instances in (each for each in pending if each[0].backend not in gpu):
+            if self._is_behind_gpu(instances):
+                yield from priced_alike(instances, _BEHIND_GPU)
+            else:
+                others.append(instances)
+        yield from self._estimate_others(others)
 
     def _is_behind_gpu(self, instances: Instances) -> bool:
         indices = {index for candidate in instances for index in candidate.region.indices}

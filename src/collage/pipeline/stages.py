@@ -52,10 +52,9 @@ def prepared(
     """The simplified graph with the samples that it is measured on, and a budget's terms."""
     runner.progress("Preparing the model")
     # Pins, devices, plug-ins and declared backends may know a node that a rewrite would replace.
+    # The GPU engine needs the rewrites more than its rivals there need those nodes.
     gpu = gpu_names(runner.backends)
-    plain = _TAKE_PLAIN_OPS.union(
-        gpu and {*gpu, "cuda", "tensorrt"}
-    )  # The GPU's need the rewrites.
+    plain = _TAKE_PLAIN_OPS.union(gpu and {*gpu, "cuda", "tensorrt"})
     is_plain = not options.pins and {HOST} < runner.backends.keys() <= plain
     is_plain &= all(backend.spec.ops is None for backend in runner.backends.values())
     model = open_model(source, folder, options.libraries)
