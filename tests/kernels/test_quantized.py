@@ -68,7 +68,7 @@ def check(
 @settings(max_examples=14)
 @given(
     st.sampled_from([32, 64, 96]),
-    st.sampled_from([16, 48]),
+    st.sampled_from([16, 48, 128]),
     st.sampled_from([1, 2, 3, 3, 5]),
     st.integers(1, 2),
     st.integers(1, 25),
@@ -146,11 +146,12 @@ def test_a_dynamic_product_with_its_float_epilogue(depth, columns, kind, rows, d
         assert_agrees(run, cases, 3e-7)
 
 
-@pytest.mark.parametrize("form", ["QLinearMatMul", "MatMul", "Gemm", "residual"])
+@pytest.mark.parametrize("form", ["QLinearMatMul", "MatMul", "Gemm", "residual", "3x3 residual"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-def test_a_static_product_gives_the_hosts_codes(form, dtype):
-    net, steps = Net(), [np.float32(0.31), dtype(121)]
-    shape = (1, 64, 9, 11) if form == "residual" else (70, 64)
+@pytest.mark.parametrize("zero", [0, 121])
+def test_a_static_layer_gives_the_hosts_codes(form, dtype, zero):
+    net, steps, taps = Net(), [np.float32(0.31), dtype(zero)], 3 if "3x3" in form else 1
+    shape = (1, 64, 9, 11) if "residual" in form else (70, 64)
     x = [net.input("x", codes(dtype, *shape)), np.float32(0.02), dtype(99)]
     w = [codes(np.int8, 64, 64) >> 1, np.linspace(0.01, 0.02, 64, dtype="f4"), np.zeros(64, "i1")]
     if form == "QLinearMatMul":
@@ -158,12 +159,16 @@ def test_a_static_product_gives_the_hosts_codes(form, dtype):
     elif form == "MatMul":
         y = net.MatMul(net.DequantizeLinear(*x), net.DequantizeLinear(*w))
     else:
-        w[0] = w[0][..., None, None] if form == "residual" else w[0]
+        w[0] = codes(np.int8, 64, 64, taps, taps) >> 1 if "residual" in form else w[0]
         bias = net.DequantizeLinear(codes(np.int8, 64).astype("i4"), w[1] * x[1], axis=0)
         operands = net.DequantizeLinear(*x), net.DequantizeLinear(*w, axis=0), bias
-        y = net.Gemm(*operands, transB=1) if form == "Gemm" else net.Conv(*operands)
+        y = (
+            net.Gemm(*operands, transB=1)
+            if form == "Gemm"
+            else net.Conv(*operands, pads=[taps // 2] * 4)
+        )
     y = y if form == "QLinearMatMul" else net.QuantizeLinear(y, *steps)
-    if form == "residual":
+    if "residual" in form:
         other = net.input("r", codes(dtype, *shape)[:, ::-1].copy())
         terms = net.DequantizeLinear(other, np.float32(0.13), dtype(3))
         y = net.Add(terms, net.DequantizeLinear(y, *steps))
@@ -171,6 +176,18 @@ def test_a_static_product_gives_the_hosts_codes(form, dtype):
     model = net.model(y)
     with kernel(model, net.feeds, "quantized") as run:
         assert_agrees(run, [(net.feeds, on_integers(model, net.feeds))], 0)
+
+
+@pytest.mark.parametrize("isa", runnable_isas())
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_steps_beyond_32_bits_saturate(isa, dtype):
+    net, weights, limits = Net(), codes(np.int8, 64, 64) >> 1, np.iinfo(dtype)
+    x, one, zero = net.input("x", codes(dtype, 7, 64)), np.float32(1), dtype(0)
+    y = net.QLinearMatMul(x, one, zero, weights, one, np.int8(0), np.float32(1e-9), zero)
+    signs = np.sign(net.feeds["x"].astype(int) @ weights)
+    expected = np.clip(signs * 256, limits.min, limits.max).astype(dtype)
+    with kernel(net.model(y), net.feeds, "quantized", isa=isa) as run:
+        assert_agrees(run, [(net.feeds, expected)], 0)
 
 
 def test_a_pool_between_kernels_keeps_the_channels_last(tmp_path):

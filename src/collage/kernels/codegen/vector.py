@@ -5,8 +5,6 @@ from functools import reduce
 from itertools import cycle
 from operator import add
 
-import numpy as np
-
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.indices import Expr, index
 from collage.kernels.codegen.pointer import Pointer, word_parts
@@ -115,13 +113,6 @@ def broadcast(b: Builder, word: Expr) -> Expr:
         return tirx.Broadcast(word, b.lanes)
     words = tirx.Broadcast(tirx.reinterpret("int32", word), b.lanes)
     return tirx.reinterpret(f"{dtype}x{count * b.lanes}", words)
-
-
-def to_codes(b: Builder, x: Expr, dtype: str) -> Expr:
-    """The nearest uint8 or int8."""
-    limits = np.iinfo(dtype)
-    clamped = smaller(b, limits.max, larger(b, limits.min, x))
-    return converted(bits_of(b, clamped + splat(b, ROUNDER)), dtype)
 
 
 def shuffle(b: Builder, vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:

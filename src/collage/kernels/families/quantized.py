@@ -1,12 +1,13 @@
 """Offers quantised convolutions and products, with requantisation or a float epilogue.
 
-- `algorithm`: `packed` for a product or a pointwise layer, else `winograd`. A convolution whose
-  channels do not fill vectors has `patches`.
+- `algorithm`: `packed` for a product or a pointwise layer whose channels fill vectors. Other
+  convolutions have `patches`, and `winograd` if their channels and filters fill vectors.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile. Only 16 bits leave room for
   Winograd's transforms, so with bytes the `tile` is `1/1,1/1`.
 - `block`, or `tile` and `units`: as for a product or a convolution of floats.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -37,6 +38,8 @@ from collage.kernels.family import (
     Family,
     Knobs,
     Operand,
+    Unsupported,
+    interleaved,
     need,
     only_output,
     shape_of,
@@ -49,7 +52,7 @@ from collage.plan.machine import Isa
 from collage.plan.target import Target
 
 _BLOCK_WORDS = 60_000  # of packed inputs, which should stay in the second-level cache
-_PIECE_WORDS = 4096  # of weights, which stay in the first-level cache while the rows pass
+_WHOLE_PANELS = Schedule(fetching_tiles=8, cache_level=2)
 _CHUNK_COLUMNS = 64  # fill a cache line with codes
 _UNTRANSFORMED = "1/1,1/1"
 
@@ -75,7 +78,7 @@ def _patches_call(region: Region, layer: Layer, micro: MicroKernel, knobs: Knobs
     need(layer.taps, "it is not a convolution")
     assert isinstance(layer.input_zero, int)
     windows, channels = tuple(windows_of(layer.node, layer.taps)), layer.weights.shape[0]
-    need(windows[1].extent == windows[1].taps, "it is dilated, and its channels fill no vectors")
+    need(windows[1].extent == windows[1].taps, "it is dilated along its width")
     source = CodePatches(windows, channels, layer.input_zero, knobs["block"])
     tall, wide = (along(2 + axis, 4, range(taps)) for axis, taps in enumerate(layer.taps))
     run = sums_of(wide, layer.weights.depths(range(channels)))
@@ -96,10 +99,8 @@ def _gemm_call(
     zero, matrix, tile = layer.input_zero, layer.weights, tile_of(knobs)
     epilogue, operands = epilogue_for(region, layer)
     columns, width = matrix.shape[1], tile.vectors * isa.lanes
-    panels, schedule = ceil_div(columns, width), Schedule(_PIECE_WORDS // width, width)
-    weights = Weights(
-        len(depths) // micro.per_word, panels, schedule, chunk=ceil_div(_CHUNK_COLUMNS, width)
-    )
+    panels, chunk = ceil_div(columns, width), ceil_div(_CHUNK_COLUMNS, width)
+    weights = Weights(len(depths) // micro.per_word, panels, _WHOLE_PANELS, chunk=chunk)
     kernel = Gemm(source, weights, micro, tile, IntegerOutput(columns, epilogue))
     gather = partial(Gather, depths, matrix.columns(range(panels * width)), width)
     all_but_columns = 0, *range(2, 2 + len(layer.taps))
@@ -123,7 +124,7 @@ def _gemm_call(
 def _layout(layer: Layer, micro: MicroKernel, knobs: Knobs, isa: Isa) -> Layout:
     channels, filters = layer.weights.shape
     need(filters % isa.lanes == 0, "its channels do not fill vectors")
-    need(layer.residual is None, "only a pointwise layer takes a residual")
+    need(layer.residual is None, "Winograd takes no residual")
     need(micro.per_word == 2 or knobs["tile"] == _UNTRANSFORMED, "its transforms need 16 bits")
     transforms = (IntegerWinograd(*map(int, part.split("/"))) for part in knobs["tile"].split(","))
     axes = tuple(map(Axis, windows_of(layer.node, layer.taps), transforms))
@@ -183,16 +184,23 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 
 
 def _product_variants(layer: Layer, micro: MicroKernel, isa: Isa) -> list[Knobs]:
-    tile = micro.unit.tiles(isa)[0]
-    words = ceil_div(layer.weights.shape[0] * prod(layer.taps), micro.per_word)
-    tiles = min(max(_BLOCK_WORDS // words // tile.rows, 8), 32)
-    knobs = core_knobs("packed", micro, tile)
-    return [{**knobs, "block": tiles // part * tile.rows} for part in (1, 2)]
+    (channels, filters), (tall, wide) = layer.weights.shape, micro.unit.tiles(isa)
+    words = ceil_div(channels * prod(layer.taps), micro.per_word)
+    rows = min(max(_BLOCK_WORDS // words // tall.rows, 8), 32)
+    # A row of such a tile is stored as one whole line.
+    is_wide = wide.vectors * isa.lanes == _CHUNK_COLUMNS and filters % _CHUNK_COLUMNS == 0
+    algorithm = "packed" if _is_product(layer) and _fills_vectors(layer, micro, isa) else "patches"
+    return [
+        {**core_knobs(algorithm, micro, tile), "block": rows // part * tall.rows}
+        for tile in ([wide, tall] if is_wide else [tall])
+        for part in (1, 2)
+    ]
 
 
 def _winograd_variants(
     layer: Layer, micros: list[MicroKernel], pixels: int, isa: Isa
 ) -> list[Knobs]:
+    need(micros, "its channels do not fill vectors")
     lengths = [w.taps_a_phase if w.stride == 1 else 1 for w in windows_of(layer.node, layer.taps)]
     tiling = ",".join("1/1" if taps == 1 else "2/2" if taps % 3 else "2/3" for taps in lengths)
     if not isa.has_dot and tiling != _UNTRANSFORMED:  # Then Winograd saves more than bytes do.
@@ -213,13 +221,14 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
     layer, isa = layer_of(region), target.instructions
     rows = micro_kernels(isa, str(layer.data.dtype)).values()
     micros = [row for row in rows if _fills_vectors(layer, row, isa) and layer.weights.fits(row)]
-    if layer.taps and not micros:
-        micro = _rows_for_patches(layer, isa)[0]
-        return [{**knobs, "algorithm": "patches"} for knobs in _product_variants(layer, micro, isa)]
-    need(micros, "its channels do not fill vectors")
-    if _is_product(layer):
+    if not layer.taps or (micros and _is_product(layer)):
+        need(micros, "its channels do not fill vectors")
         return _product_variants(layer, micros[0], isa)
-    return _winograd_variants(layer, micros, prod(shape_of(only_output(region))[2:]), isa)
+    kinds = [_product_variants(layer, _rows_for_patches(layer, isa)[0], isa)[:2]]
+    with suppress(Unsupported):
+        pixels = prod(shape_of(only_output(region))[2:])
+        kinds.insert(isa.has_dot, _winograd_variants(layer, micros, pixels, isa))
+    return interleaved(kinds, partial(_call, region, target=target))
 
 
 def _upgrade(knobs: Knobs) -> Knobs:

@@ -165,7 +165,7 @@ def _static_layer(node: Node, operands: Sequence[Value | None]) -> Layer:
 
 
 def epilogue_for(region: Region, layer: Layer) -> tuple[Epilogue, dict[str, Operand]]:
-    """From a product's sums to floats, or to codes that are yet to be clamped. And its inputs."""
+    """From a product's sums to floats, or to what the store makes codes of. And its inputs."""
     output = only_output(region)
     if layer.scales is None:
         _, cast, *after = region.nodes
@@ -174,7 +174,9 @@ def epilogue_for(region: Region, layer: Layer) -> tuple[Epilogue, dict[str, Oper
         return epilogue_of(t, after, cast.outputs[0], output), t.operands
     stored = _channels_last if layer.taps else tuple
     t, zero = Translation(output), float(layer.output_zero)
-    codes = t("add", t("round", t("mul", t.slot(output), t.constant(layer.scales))), zero)
+    codes = t("mul", t.slot(output), t.constant(layer.scales))
+    codes = t("round", codes) if zero or layer.residual else codes  # The store rounds too.
+    codes = t("add", codes, zero) if zero else codes
     if residual := layer.residual:
         other = t.operand(residual.codes, tuple(map(stored, residual.codes.observed)))
         limits = np.iinfo(residual.own.dtype)

@@ -1,4 +1,4 @@
-"""The source of an 8-bit convolution whose channels do not fill vectors, such as a first layer.
+"""The source of an 8-bit convolution that transforms nothing. Its channels need fill no vectors.
 
 With the channels last, the pixels under one row of taps lie side by side. A patch is those runs of
 codes, each rounded up to whole words. What lies behind a run meets weights of zero.

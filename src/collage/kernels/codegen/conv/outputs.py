@@ -16,6 +16,7 @@ from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.operands import Rows, Sums
 from collage.kernels.codegen.gemm.tasks import Share
+from collage.kernels.codegen.gemm.words import to_codes
 from collage.kernels.codegen.indices import (
     Expr,
     all_of,
@@ -36,7 +37,6 @@ from collage.kernels.codegen.vector import (
     larger,
     splat,
     sum_of_squares,
-    to_codes,
     total,
     transpose,
     unary,
@@ -193,7 +193,7 @@ class _BoundOutputs:
         with b.loop(count) as column:
             sums = (staged + column * b.lanes).load() >> halvings
             steps = unary(b, "rint", converted(sums + bias, "float32") * scales)
-            codes = to_codes(b, steps + splat(b, self.sink.zero), output.dtype)
+            codes = to_codes(b, [steps + splat(b, self.sink.zero)], output.dtype)
             (output + column * self.layout.filters).store(codes)
 
     def _store_blocked(self, staged: Pointer, place: list[Expr], count: Expr) -> None:

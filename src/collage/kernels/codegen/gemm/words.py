@@ -10,7 +10,7 @@ from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.indices import Expr
 from collage.kernels.codegen.pointer import word_parts
 from collage.kernels.codegen.tir import tirx
-from collage.kernels.codegen.vector import converted, integers, joined, shuffle
+from collage.kernels.codegen.vector import converted, integers, joined, shuffle, smaller
 
 Split = Callable[[Builder, Expr], list[Expr]]  # a vector of numbers into their parts
 
@@ -37,7 +37,7 @@ def in_a_row(b: Builder, vectors: Sequence[Expr], word: str, split: Split | None
     """
     dtype, count = word_parts(word)
     split = split or (lambda b, x: [x])
-    if b.lanes < 16 or "avx512bw" not in b.isa.features:
+    if not _has_wide_packs(b):
         parts = zip(*(split(b, x) for x in vectors), strict=True)
         return [converted(joined(b, part), dtype) for part in parts]
     wide = [converted(x, "int32") for x in vectors]
@@ -50,6 +50,21 @@ def in_a_row(b: Builder, vectors: Sequence[Expr], word: str, split: Split | None
     order = np.arange(16).reshape(4, count, -1).swapaxes(0, 1).ravel().tolist()
     words = (shuffle(b, [tirx.reinterpret("int32x16", x)], order) for x in packed)
     return [tirx.reinterpret(f"{dtype}x{16 * count}", x) for x in words]
+
+
+def to_codes(b: Builder, vectors: Sequence[Expr], dtype: str) -> Expr:
+    """The nearest uint8 or int8 of each float, one vector after the other."""
+    limits = np.iinfo(dtype)
+    # On x86 a float that is too large for 32 bits would become the lowest integer.
+    whole = [b.intrinsic("lrint", f"int32x{b.lanes}", smaller(b, limits.max, x)) for x in vectors]
+    if len(whole) == 4 and _has_wide_packs(b):  # They saturate.
+        return in_a_row(b, whole, f"{dtype}x4", None)[0]
+    low, high = integers(b, limits.min), integers(b, limits.max)
+    return converted(joined(b, [tirx.Min(tirx.Max(x, low), high) for x in whole]), dtype)
+
+
+def _has_wide_packs(b: Builder) -> bool:
+    return b.lanes == 16 and "avx512bw" in b.isa.features
 
 
 def _pack(b: Builder, pair: Sequence[Expr], dtype: str) -> Expr:

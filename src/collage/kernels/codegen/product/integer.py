@@ -1,25 +1,26 @@
 """The source and the sink of an 8-bit product, or of a pointwise layer with its channels last.
 
-The sums are exact. The epilogue takes them as floats, and its result is stored as it is or as
-codes. Besides the usual tensors there are `zero`, the input's zero point, and for each column its
-`bias` and the `totals` of its weights.
+The sums are exact. A tile passes the whole depth, and is then finished at once: the epilogue takes
+its sums as floats, and the result is stored as it is or as codes. Besides the usual tensors there
+are `zero`, the input's zero point, and for each column its `bias` and the `totals` of its weights.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Protocol
 
 from collage.kernels.codegen.builder import Builder
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
-from collage.kernels.codegen.gemm.operands import Rows, Sums
+from collage.kernels.codegen.gemm.operands import Place, Rows, Sums
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
-from collage.kernels.codegen.indices import Expr, any_of, choose, divide_up, equal, index, least
-from collage.kernels.codegen.vector import broadcast, converted, to_codes
+from collage.kernels.codegen.gemm.words import to_codes
+from collage.kernels.codegen.indices import Expr, any_of, choose, equal, index
+from collage.kernels.codegen.vector import broadcast, converted, shuffle
 from collage.kernels.sizes import padded_stride
-
-_ROWS_AHEAD = 8
 
 
 class RowsOfCodes(Protocol):
@@ -72,7 +73,7 @@ class IntegerOutput:
 
 class _BoundIntegerOutput:
     def __init__(self, sink: IntegerOutput, b: Builder, gemm: Gemm, source: RowsOfCodes) -> None:
-        self.sink, self.b, self.shape = sink, b, [*source.grid, sink.columns]
+        self.b, self.columns, self.shape = b, sink.columns, [*source.grid, sink.columns]
         self.epilogue = sink.epilogue.bind(b, self.shape)
         shift = gemm.micro_kernel.shift(b.tensor("input").dtype)
         self.zero = b.let(converted(b.number("zero"), "int32") + shift)
@@ -82,38 +83,64 @@ class _BoundIntegerOutput:
             own_rows = b.let(prod(own_grid, start=index(1)))
             b.require(any_of(equal(own_rows, 1), equal(own_rows, source.count)))
             self.steps.append(b.let(choose(equal(own_rows, 1), 0, own_columns)))
-        self.width = gemm.weights.chunk * gemm.tile.vectors * b.lanes
-        self.results = b.allocate("int32", source.block * self.width)
+        self.width = gemm.tile.vectors * b.lanes
+        self.chunk = gemm.weights.chunk * self.width
+        self.results = b.allocate("int32", gemm.tile.rows * self.width)
 
     def sums(self, share: Share, rows: Rows, chunk: Expr) -> Sums:
-        return Sums(lambda plane: self.results, self.width)
+        b, output = self.b, self.b.tensor("output")
+
+        def corner(place: Place) -> tuple[Expr, Expr]:
+            return b.let(share.first + place.row), b.let(
+                chunk * self.chunk + place.panel * self.width
+            )
+
+        def prefetch(place: Place) -> None:
+            first, start = corner(place)
+            for tensor in (output, *self.epilogue.full_size()):
+                ahead = tensor.at(first * self.columns + start)
+                for row, line in product(range(place.tile.rows), range(0, self.width, tensor.line)):
+                    (ahead + row * self.columns + line).prefetch(to_write=tensor is output)
+
+        def finish(place: Place) -> None:
+            first, start = corner(place)
+            spare = -self.columns % self.width
+            with b.when(start + self.width <= self.columns) if spare else nullcontext():
+                self._store(first, place.tile.rows, start, self.width)
+            if spare:
+                with b.otherwise():
+                    self._store(first, place.tile.rows, start, self.width - spare)
+
+        return Sums(lambda plane: self.results, self.width, prefetch, finish)
+
+    def _store(self, first: Expr, rows: int, start: Expr, count: int) -> None:
+        """A tile's rows, of which `count` columns are real."""
+        b, output, columns = self.b, self.b.tensor("output"), range(0, count, self.b.lanes)
+        bias, totals = (b.tensor(name).at(start) for name in ("bias", "totals"))
+        zero = broadcast(b, self.zero)
+        offsets = {c: b.let((bias + c).load() - zero * (totals + c).load()) for c in columns}
+        masks = {c: b.mask(0, count - c) if count - c < b.lanes else None for c in columns}
+        origins = self.epilogue.rows([*[0] * (len(self.shape) - 1), start])
+        with b.loop(rows) as row:
+            sums, target = (
+                self.results.at(row * self.width),
+                output.at((first + row) * self.columns + start),
+            )
+            operands = [
+                o.at((first + row) * step) for o, step in zip(origins, self.steps, strict=True)
+            ]
+            values = []
+            for c in b.interleaved(columns):
+                exact = b.let(converted((sums + c).load() + offsets[c], "float32"))
+                values.append(self.epilogue.apply(exact, operands, c, masks[c]))
+            if output.dtype == "float32":
+                for c, value in zip(columns, values, strict=True):
+                    (target + c).store(value, masks[c])
+            else:
+                target.store_words(shuffle(b, [to_codes(b, values, output.dtype)], range(count)))
 
     def finish(self, share: Share, rows: Rows, chunk: Expr) -> None:
-        b, columns, output = self.b, self.sink.columns, self.b.tensor("output")
-        start = b.let(chunk * self.width)
-        count = b.let(least(self.width, columns - start))
-        offsets = b.stack_array("int32", self.width)
-        with b.loop(divide_up(count, b.lanes)) as vector:
-            bias, totals = (
-                (b.tensor(n) + start + vector * b.lanes).load() for n in ("bias", "totals")
-            )
-            (offsets + vector * b.lanes).store(bias - broadcast(b, self.zero) * totals)
-        origins = self.epilogue.rows([*[0] * (len(self.shape) - 1), start])
-        with b.loop(share.count) as row:
-            place, sums = b.let(share.first + row), self.results.at(row * self.width)
-            operands = [o.at(place * step) for o, step in zip(origins, self.steps, strict=True)]
-            target = output.at(place * columns + start)
-            pairs = zip(operands, self.sink.epilogue.operands, strict=True)
-            for ahead in (target, *(operand for operand, access in pairs if access.is_large)):
-                for line in range(0, self.width, ahead.line):
-                    (ahead + _ROWS_AHEAD * columns + line).prefetch()
-            for column, mask in b.vectors(count):
-                exact = (sums + column).load() + (offsets + column).load()
-                value = self.epilogue.apply(
-                    b.let(converted(exact, "float32")), operands, column, mask
-                )
-                value = value if output.dtype == "float32" else to_codes(b, value, output.dtype)
-                (target + column).store(value, mask)
+        """Each tile has been stored already."""
 
     def check(self) -> None:
         pass
