@@ -71,6 +71,18 @@ def test_one_backends_kernels_do_not_keep_anothers_from_being_measured(tmp_path,
     assert [costs[candidate] for candidate in fast] == [Seconds(0.5)] * 2
 
 
+@pytest.mark.parametrize(("first_price", "is_tried"), [(0.05, True), (0.95, False)])
+def test_a_light_layer_counts_for_more_once_the_rest_is_fast(first_price, is_tried, tmp_path):
+    graph, feeds = chain_of(["Sin", "Cos"], tmp_path)
+    heavy, light = (on_tvm(graph, index, (("rank", 0),)) for index in (0, 1))
+
+    def trial(entries):
+        return [(c, Seconds(first_price * (c == heavy))) for each, _ in entries for c in each]
+
+    costs = costs_with(trial, [heavy, light], feeds, [1.0, 0.0009])
+    assert isinstance(costs[light], Seconds) == is_tried
+
+
 def test_an_algorithm_that_is_far_behind_gets_no_further_variant(tmp_path):
     graph, feeds = chain_of(["Sin"], tmp_path)
     prices = {"direct": 0.5, "close": 0.54, "far": 0.9}

@@ -70,6 +70,14 @@ PLAIN_3X3 = {"strides": [1, 1], "dilations": [1, 1], "pads": [1] * 4, "group": 1
 CHANNELS = st.sampled_from([1, 3, 5, 8, 16, 20, 32, 48])
 
 
+@pytest.mark.parametrize(("taps", "stride", "group"), [((7,), 1, 1), ((4,), 2, 3), ((3, 3), 1, 1)])
+def test_a_lone_filter_has_the_pixels_in_the_lanes(taps, stride, group):
+    rank, weights = len(taps), noise(group, 6, *taps)
+    attributes = {"strides": [stride] * rank, "dilations": [1] * rank, "pads": [2] * 2 * rank}
+    shape, later = (1, 6 * group, *[40] * rank), (2, 6 * group, *[3] * (rank - 1), 2100)
+    check("Conv", shape, weights, attributes | {"group": group}, later=later, algorithm="planar")
+
+
 @settings(max_examples=14)
 @given(st.integers(1, 3), CHANNELS, CHANNELS, st.integers(1, 30), st.integers(1, 30), ANY_VARIANT)
 def test_3x3_for_any_batch_size_and_channels(batch, channels, filters, height, width, variant):

@@ -63,10 +63,17 @@ class MeasuredEstimator:
         self._ratios: dict[Candidate, float] = {}  # of a measured time to the host's
         self._standings = Standings(runner)
         self._by_region: dict[Region, dict[Candidate, float]] = defaultdict(dict)  # likewise
+        self._shares: list[float] = []  # of the time, for each node
         self._taken_by_gpu: set[int] = set()  # the nodes on which it is far ahead
 
     def _share(self, instances: Instances) -> float:
-        return sum(map(self._trials.on_host, instances)) / self._trials.total
+        return sum(self._shares[index] for own in instances for index in own.region.indices)
+
+    def _weigh_nodes(self) -> None:
+        """By the best time so far, so that what stays slow counts for more as the rest gains."""
+        seconds = self._best_seconds(c for c in self._ratios if not c.rung)
+        total = max(sum(seconds), 1e-9)
+        self._shares = [own / total for own in seconds]
 
     def estimate(self, candidates: Sequence[Candidate]) -> Priced:
         by_key: dict[str, Instances] = defaultdict(list)
@@ -76,6 +83,7 @@ class MeasuredEstimator:
             else:
                 by_key[candidate.key].append(candidate)
         gpu, pending = gpu_names(self._runner.backends), list(by_key.values())
+        self._weigh_nodes()
         pending.sort(key=self._share, reverse=True)
         on_gpu = [instances for instances in pending if instances[0].backend in gpu]
         on_gpu.sort(key=lambda instances: self._rank(instances[0]))
@@ -165,11 +173,18 @@ class MeasuredEstimator:
 
     def _best_of_others(self, stretch: Candidate) -> float:
         """About what these nodes cost on the other backends that were measured so far."""
-        best = dict.fromkeys(stretch.region.indices, 1.0)
-        for candidate, ratio in self._ratios.items():
-            if candidate.backend != stretch.backend and (stretch.rung or not candidate.rung):
-                best |= {i: min(best[i], ratio) for i in candidate.region.indices if i in best}
-        return sum(ratio * self._trials.host_seconds[index] for index, ratio in best.items())
+        others = (c for c in self._ratios if c.backend != stretch.backend)
+        seconds = self._best_seconds(c for c in others if stretch.rung or not c.rung)
+        return sum(seconds[index] for index in stretch.region.indices)
+
+    def _best_seconds(self, measured: Iterable[Candidate]) -> list[float]:
+        """About what each node costs on the best of these, or on the host."""
+        host = self._trials.host_seconds
+        seconds = list(host)
+        for candidate in measured:
+            for index in candidate.region.indices:
+                seconds[index] = min(seconds[index], self._ratios[candidate] * host[index])
+        return seconds
 
     def _skipped(self, instances: Instances, enclosing: Mapping[object, int]) -> Unknown | None:
         """The budget goes where the time is, and where a kernel has a chance."""
@@ -252,6 +267,7 @@ class MeasuredEstimator:
         small: list[Instances] = []  # They wait, as their kind may become a favourite.
         while (pending or small) and self._trials.has_time():
             self._count_standings()
+            self._weigh_nodes()
             waiting, pending, small = sorted(pending + small, key=self._order), [], []
             for instances in waiting:
                 if not (cost := self._skipped(instances, enclosing)):

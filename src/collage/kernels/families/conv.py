@@ -56,6 +56,7 @@ from collage.kernels.matching.blocked_view import blocked_pieces, joined, joined
 from collage.kernels.matching.blocks import blocked_channels, follows_convolution
 from collage.kernels.matching.depthwise import is_depthwise
 from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.planar import planar_call
 from collage.kernels.matching.product import is_pointwise, need_whole_images
 from collage.kernels.matching.rungs import can_condition, channels_for, weight_operands
 from collage.kernels.matching.translate import Translation, is_elementwise
@@ -215,6 +216,8 @@ def _weights(layout: Layout, micro: MicroKernel) -> Weights:
 
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
+    if knobs["algorithm"] == "planar":
+        return planar_call(region)
     direct = _blocked_direct_call if "blocked" in knobs else _direct_call
     call = direct if knobs["algorithm"] == "direct" else _winograd_call
     return call(region, knobs, target.instructions)
@@ -234,8 +237,10 @@ def _variants(region: Region, target: Target) -> list[Knobs]:
         kinds.insert(0 if depth < _WINOGRAD_DEPTH else 1, [direct])
     call = partial(_call, region, target=target)
     is_in_blocks = columns or follows_convolution(region.graph, node)
-    if is_in_blocks and (in_place := supported(promising_direct(problem, columns, isa), call)):
+    if in_place := is_in_blocks and supported(promising_direct(problem, columns, isa), call):
         kinds.insert(1 if columns else 0, in_place)
+    if problem.filters == 1 and node.op == "Conv" and not in_place:
+        kinds.insert(0, [{"algorithm": "planar"}])
     return interleaved(kinds, call)
 
 

@@ -2,7 +2,7 @@
 
 - `algorithm`: `winograd`, or `lines` where nothing is transformed and the input is rounded once.
   A first layer may also be `direct`, with the knobs of a direct product. So may a 2-D layer with
-  few filters, which has `blocked` too.
+  few filters, which has `blocked` too. A lone filter may be `planar`, with no further knobs.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile.
 - `tile`: Winograd's outputs and taps on each axis, such as `4/3,4/3`. `1/1` transforms nothing.
 - `late`: defer the filters' transform along the last axis to run time.

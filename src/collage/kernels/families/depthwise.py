@@ -5,25 +5,15 @@ The knob `blocked` says whether to work in the host's blocked layout.
 
 from collage import rules
 from collage.graph.region import Region
-from collage.kernels.codegen.depthwise.blocked import BlockedDepthwise, Depthwise, strip_for
-from collage.kernels.codegen.depthwise.planar import PlanarDepthwise
-from collage.kernels.family import (
-    Call,
-    Constant,
-    Family,
-    Knobs,
-    interleaved,
-    need,
-    only_output,
-    shape_of,
-)
-from collage.kernels.matching.anchor import add_bias, anchor_of, constant_weights
+from collage.kernels.codegen.depthwise import BlockedDepthwise, Depthwise, strip_for
+from collage.kernels.family import Call, Family, Knobs, interleaved, need, only_output, shape_of
+from collage.kernels.matching.anchor import anchor_of
 from collage.kernels.matching.blocks import blocked_channels
 from collage.kernels.matching.depthwise import DEPTHWISE, MOST_TAPS, blocked_part, is_depthwise
-from collage.kernels.matching.epilogue import blocked_epilogue, epilogue_of
+from collage.kernels.matching.epilogue import blocked_epilogue
+from collage.kernels.matching.planar import planar_call
 from collage.kernels.matching.pools import POOLS, need_unblocked_on_host, pool_of
 from collage.kernels.matching.translate import Translation, is_elementwise
-from collage.kernels.matching.windows import windows_of
 from collage.plan.target import Target
 
 
@@ -44,27 +34,16 @@ def _pool_call(region: Region, target: Target) -> Call:
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     if region.nodes[0].op in POOLS:
         return _pool_call(region, target)
-    _, node, after = anchor_of(region, ("Conv",))
+    node, isa = anchor_of(region, ("Conv",))[1], target.instructions
     need(is_depthwise(node), "it is not depthwise")
-    data, weights, output = node.reads[0], constant_weights(node), only_output(region)
-    filters, _, *taps = shape_of(weights)
-    if knobs["blocked"]:
-        part, inputs, blocked = blocked_part(region.nodes, target.instructions)
-        return Call(
-            BlockedDepthwise(blocked_channels(data, target.instructions), part),
-            {"input": data, **inputs},
-            {"output": output},
-            blocked | {"input", "output"},
-        )
-    need(0 < len(taps) <= 3 and all(taps), "it has over three spatial axes, or is empty")
-    need(taps[-1] <= MOST_TAPS, "its depthwise filter is too large")
-    translation = Translation(node.outputs[0])
-    add_bias(translation, node)
-    epilogue = epilogue_of(translation, after, node.outputs[0], output)
+    if not knobs["blocked"]:
+        return planar_call(region)
+    part, inputs, blocked = blocked_part(region.nodes, isa)
     return Call(
-        PlanarDepthwise(tuple(windows_of(node, taps)), node.attributes["group"], filters, epilogue),
-        {"input": data, "filters": Constant(weights.array), **translation.operands},
-        {"output": output},
+        BlockedDepthwise(blocked_channels(node.reads[0], isa), part),
+        {"input": node.reads[0], **inputs},
+        {"output": only_output(region)},
+        blocked | {"input", "output"},
     )
 
 

@@ -5,7 +5,7 @@ from math import prod
 
 from collage import rules
 from collage.graph.graph import Node
-from collage.kernels.codegen.depthwise.blocked import Depthwise, strip_for
+from collage.kernels.codegen.depthwise import Depthwise, strip_for
 from collage.kernels.codegen.gemm.packer import Gather, along, sums_of
 from collage.kernels.codegen.gemm.table import FLOAT32
 from collage.kernels.family import Operand, need, shape_of

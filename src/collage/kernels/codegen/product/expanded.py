@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder, Variable
-from collage.kernels.codegen.depthwise.blocked import BoundDepthwise, Depthwise
+from collage.kernels.codegen.depthwise import BoundDepthwise, Depthwise
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder
-from collage.kernels.codegen.depthwise.blocked import Depthwise
+from collage.kernels.codegen.depthwise import Depthwise
 from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.indices import (
     Expr,

@@ -1,4 +1,4 @@
-"""A depthwise convolution of any rank on plain tensors. Vectors follow the last axis.
+"""A convolution on plain tensors that is depthwise or has a lone filter. Vectors follow the pixels.
 
 For a stretch of an output row, each input row that it needs is copied into a stage, padded and
 with a stride's phases separate. All the taps along the last axis then read whole vectors.
@@ -30,17 +30,18 @@ _TASK_OUTPUTS = 4096
 
 
 @dataclass(frozen=True)
-class PlanarDepthwise:
+class PlanarConv:
     windows: tuple[Window, ...]
-    channels: int
-    filters: int
+    groups: int
+    channels: int  # of a group
+    filters: int  # of all groups
     epilogue: Epilogue
 
     def emit(self, b: Builder) -> None:
         *outer, last = self.windows
         batch, channels, *sizes = b.shape("input", 2 + len(self.windows))
         pixels = output_sizes(b, self.windows, sizes)
-        b.require(equal(channels, self.channels))
+        b.require(equal(channels, self.groups * self.channels))
         shape = [batch, self.filters, *pixels]
         epilogue = self.epilogue.bind(b, shape)
         grid = [*shape[:-1], b.let(divide_up(pixels[-1], _STRETCH))]
@@ -61,22 +62,23 @@ class PlanarDepthwise:
             vectors = b.let(divide_up(count, b.lanes))
             with b.loop(vectors) as vector:
                 (sums + vector * b.lanes).store(splat(b, 0.0))
-            with b.loop(lines := prod(window.taps for window in outer)) as line:
-                taps = b.split(line, [window.taps for window in outer])
+            with b.loop(lines := self.channels * prod(window.taps for window in outer)) as line:
+                channel, *taps = b.split(line, [self.channels, *(window.taps for window in outer)])
                 rows = [
                     b.let(i * w.stride + tap * w.dilation - w.before(size))
                     for w, i, tap, size in zip(outer, place[2:], taps, sizes, strict=False)
                 ]
                 inside = (all_of(i >= 0, i < size) for i, size in zip(rows, sizes, strict=False))
                 with b.when(all_of(*inside)):
-                    channel = divide(place[1], self.filters // self.channels)
+                    channel += divide(place[1], self.filters // self.groups) * self.channels
                     row = b.tensor("input").at(dot([place[0], channel, *rows], input_strides[:-1]))
                     with b.loop(last.stride) as phase:
                         first = b.let(start * last.stride + phase - last.before(sizes[-1]))
                         wanted = vectors * b.lanes + halo
                         self._stage(b, row, sizes[-1], first, wanted, stage.at(phase * pitch))
                     weights = b.tensor("filters").at((place[1] * lines + line) * last.taps)
-                    self._add_taps(b, weights, stage, pitch, vectors, sums)
+                    ahead = row + input_strides[1] + start * last.stride
+                    self._add_taps(b, weights, stage, pitch, vectors, sums, ahead)
             target, operands = output.at(dot([*place, start], strides)), epilogue.rows([*place, 0])
             for column, mask in b.vectors(count, epilogue.ways):
                 value = epilogue.apply((sums + column).load(), operands, start + column, mask)
@@ -98,12 +100,22 @@ class PlanarDepthwise:
                 into[column] = row[first + column * stride]
 
     def _add_taps(
-        self, b: Builder, weights: Pointer, stage: Pointer, pitch: int, vectors: Expr, sums: Pointer
+        self,
+        b: Builder,
+        weights: Pointer,
+        stage: Pointer,
+        pitch: int,
+        vectors: Expr,
+        sums: Pointer,
+        ahead: Pointer,
     ) -> None:
+        """Meanwhile it fetches the same stretch of the group's next channel."""
         last = self.windows[-1]
         places = [divmod(tap * last.dilation, last.stride) for tap in range(last.taps)]
         with b.loop(vectors) as vector:
             column = b.let(vector * b.lanes)
+            if self.channels > 1:
+                (ahead + column * last.stride).prefetch()
             totals = [(sums + column).load(), splat(b, 0.0)]  # Two keep the chains short.
             for tap, (offset, phase) in enumerate(places):
                 values = (stage + phase * pitch + offset + column).load()

@@ -1,1 +1,0 @@
-"""Convolutions in which each filter reads one channel."""
