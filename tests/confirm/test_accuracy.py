@@ -3,7 +3,7 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from collage.confirm.accuracy import error
+from collage.confirm.accuracy import error, untipped
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,10 @@ from collage.confirm.accuracy import error
 )
 def test_error(actual, expected, found):
     assert error(actual, expected) == found
+
+
+def test_only_neighbours_in_float16_count_as_equal():
+    expected, step = np.float16([1, 1, 1, np.nan]), 2.0**-10
+    actual = np.float16([1 + step, 1 + 2 * step, 1 - step / 2, 0])
+    assert untipped(actual, expected).tolist() == [1, 1 + 2 * step, 1, 0]
+    assert untipped(wide := np.float32([1 + 2.0**-23]), np.float32([1])) is wide

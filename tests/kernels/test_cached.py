@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collage.confirm.accuracy import worst_error
+from collage.confirm.accuracy import untipped, worst_error
+from collage.graph.caches import narrow_caches
 from collage.graph.extract import whole_model
 from collage.graph.prepare import open_model, prepare
 from collage.graph.region import Region
@@ -135,6 +136,22 @@ def test_group_query_attention(layer, form):
     cases = [layer.fused_feeds(*call, room, **packing) for call in calls for room in (None, 350)]
     with kernel(model, cases[4], "cached") as run:
         assert_as_on_host(run, model, cases)
+
+
+@pytest.mark.parametrize("layer", [Layer(), Layer(3, 1, 48)])
+def test_caches_in_float16(layer):
+    model, pasts = layer.fused_model(), ["past_keys", "past_values"]
+    narrow_caches(
+        model.graph, dict(zip(pasts, (o.name for o in model.graph.output[1:]), strict=True))
+    )
+    calls = [([0], 1), ([0, 0], 50), ([9], 1), ([9, 300, 2], 1), ([40], 3), ([15], 4), ([40], 30)]
+    cases = [layer.fused_feeds(*call, room) for call in calls for room in (None, 350)]
+    cases = [feeds | {name: np.float16(feeds[name]) for name in pasts} for feeds in cases]
+    host = onnxruntime.InferenceSession(model.SerializeToString())
+    with kernel(model, cases[4], "cached") as run:
+        for feeds in cases:
+            expected = host.run(None, feeds)
+            assert worst_error(list(map(untipped, run(feeds), expected)), expected) < 3e-6
 
 
 def test_lengths_beyond_the_buffer_are_declined():

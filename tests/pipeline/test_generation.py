@@ -13,11 +13,12 @@ from onnx import helper
 import collage
 from collage.cli.main import main
 from collage.confirm.accuracy import worst_error
+from collage.confirm.confirm import confirm
 from collage.cost import Seconds, Unknown
 from collage.cost.timing import representatives, weight_of
 from collage.errors import InputError
 from collage.graph.caches import caches_of
-from collage.pipeline import decoding
+from collage.pipeline import decoding, stages
 from collage.pipeline.genai import GenaiFolder, optimize_folder
 from collage.precision.budget import terms_for
 from collage.precision.metrics import METRICS
@@ -247,6 +248,36 @@ def test_genai_runs_the_folder_in_one_buffer(tmp_path):
         assert tokens_of(moved, prompts) == tokens_of(source, prompts)
     with pytest.raises(InputError, match="is optimised already"):
         GenaiFolder.open(moved)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_narrow"),
+    [
+        ({"accuracy": "kl=0.01"}, True),
+        ({"accuracy": "kl=1e-11"}, False),
+        ({"accuracy": "kl=0.01", "backends": "ort"}, False),
+    ],
+)
+def test_a_budget_narrows_genais_caches_if_that_pays(options, is_narrow, tmp_path, monkeypatch):
+    # A model this small may lose the race.
+    monkeypatch.setattr(stages, "confirm", lambda *a, **own: confirm(*a, **own | {"obey": True}))
+    source, new = for_genai(LAYER, tmp_path / "source"), tmp_path / "new"
+    for number in range(4):
+        (source / f"{number}.txt").write_text(
+            f"The ferry left at {number} past six." * (number + 1)
+        )
+    options = {"backends": "tvm", "estimator": "mock", "budget": 1} | options
+    result = optimize_folder(GenaiFolder.open(source), new, inputs=source, **options)
+    graph = onnx.load(new / "bundle/model.onnx", load_external_data=False).graph
+    types = {own.type.tensor_type.elem_type for own in graph.input if "past" in own.name}
+    assert types == {onnx.TensorProto.FLOAT16 if is_narrow else onnx.TensorProto.FLOAT}
+    if is_narrow:
+        assert 0.009 < result.plan.accuracy.scores[0].limit < 0.01
+        assert not any(node.op_type == "Cast" and "past" in node.input[0] for node in graph.node)
+        assert "caches are float16" in result.notes[-1]
+    # The second is padded, and takes the plain path.
+    for prompts in ([1 + prompt(30) // 2, 1 + prompt(9) // 2], [np.tril(1 + prompt(7, 0, 2), 5)]):
+        assert tokens_of(new, prompts) == tokens_of(source, prompts)
 
 
 @needs_groups

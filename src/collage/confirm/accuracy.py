@@ -61,6 +61,15 @@ def _relative(differences: NDArray[Any], magnitudes: NDArray[Any], least: float 
     return found
 
 
+def untipped(actual: Any, expected: Any) -> Any:
+    """A float32's last digit can tip it to the next float16, so neighbours there count as equal."""
+    if not all(getattr(x, "dtype", None) == np.float16 for x in (actual, expected)):
+        return actual
+    if actual.shape != expected.shape:
+        return actual
+    return np.where(np.nextafter(actual, expected) == expected, expected, actual)
+
+
 def worst_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(map(error, actual, expected), default=0.0)
 

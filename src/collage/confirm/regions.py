@@ -16,7 +16,7 @@ from collage.backends.backend import EngineBackend, at_rung
 from collage.backends.gpu import GpuBackend
 from collage.bundle.gpu_step import write_gpu_step
 from collage.bundle.steps import Toolchain, write_engine_step, write_host_step
-from collage.confirm.accuracy import describe, worst_error
+from collage.confirm.accuracy import describe, untipped, worst_error
 from collage.confirm.untuned import Cases, Workload, untuned_text
 from collage.errors import DeviceLost, summary
 from collage.files import digest
@@ -145,7 +145,10 @@ def running_alone(
 
 def _worst(cases: Cases, outputs: Sequence[Any], expected: Sequence[Any]) -> tuple[float, str]:
     pairs = zip(outputs, expected, strict=True)
-    errors = [0.0 if found is None else worst_error(found, wanted) for found, wanted in pairs]
+    errors = [
+        0.0 if found is None else worst_error(list(map(untipped, found, wanted)), wanted)
+        for found, wanted in pairs
+    ]
     worst = max(errors)
     # A region that is wrong on every shape is not blamed on another shape.
     if max(errors[: len(cases.samples)]) >= worst / 10:

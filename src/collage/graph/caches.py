@@ -1,10 +1,12 @@
-"""Finds a decoder's caches: the outputs that its caller feeds back in the next step."""
+"""A decoder's caches: the outputs that its caller feeds back in the next step."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import onnx
+from onnx import TensorProto, helper
 
 from collage.graph.graph import op_of, subgraphs
+from collage.graph.host import replace_all
 
 # For each op, the position of its past keys. Values follow, and outputs 1 and 2 are the presents.
 _PASTS = {
@@ -16,8 +18,27 @@ _PASTS = {
 
 def caches_of(model: onnx.ModelProto) -> frozenset[str]:
     graph = model.graph
+    casts = [(node.input[0], node.output[0]) for node in graph.node if op_of(node) == "Cast"]
     pasts = {value.name for value in graph.input if len(value.type.tensor_type.shape.dim) == 4}
-    return frozenset(_extensions(graph, pasts)) & {value.name for value in graph.output}
+    pasts |= {result for source, result in casts if source in pasts}
+    presents = set(_extensions(graph, pasts))
+    presents |= {result for source, result in casts if source in presents}
+    return frozenset(presents) & {value.name for value in graph.output}
+
+
+def narrow_caches(graph: onnx.GraphProto, presents: Mapping[str, str]) -> None:
+    """Makes these inputs, and the outputs that go with them, float16. It computes as before."""
+    wide = {name: f"{name}:float32" for pair in presents.items() for name in pair}
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        replace_all(names, (wide.get(name, name) for name in names))
+    for value in (value for value in (*graph.input, *graph.output) if value.name in wide):
+        value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    replace_all(graph.value_info, (info for info in graph.value_info if info.name not in wide))
+    for past, present in presents.items():
+        graph.node.insert(0, helper.make_node("Cast", [past], [wide[past]], to=TensorProto.FLOAT))
+        graph.node.append(
+            helper.make_node("Cast", [wide[present]], [present], to=TensorProto.FLOAT16)
+        )
 
 
 def _extensions(graph: onnx.GraphProto, pasts: Container[str]) -> Iterator[str]:

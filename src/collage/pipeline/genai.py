@@ -15,8 +15,10 @@ from collage.bundle.folder import check_destination
 from collage.errors import InputError, summary
 from collage.files import check_parent, read_text, replacing
 from collage.pipeline.api import optimize
+from collage.pipeline.narrow_caches import with_narrow_caches
 from collage.pipeline.options import Keywords, Options
 from collage.pipeline.result import Result
+from collage.precision.samples import FEWEST
 from collage.runtime import ort
 from collage.runtime.manifest import read_manifest
 
@@ -65,6 +67,16 @@ class GenaiFolder:
     def model(self) -> Path:
         return self.path / str(self.decoder["filename"])
 
+    @property
+    def presents(self) -> dict[str, str]:
+        """The output for each input that is a cache."""
+        inputs, outputs = self.decoder["inputs"], self.decoder["outputs"]
+        return {
+            inputs[f"past_{side}_names"] % layer: outputs[f"present_{side}_names"] % layer
+            for layer in range(self.decoder["num_hidden_layers"])
+            for side in ("key", "value")
+        }
+
 
 def optimize_folder(
     folder: GenaiFolder, output: Path, *, fallback: bool = True, **keywords: Unpack[Keywords]
@@ -77,8 +89,12 @@ def optimize_folder(
     _check_output(output)
     given: Any = keywords.get("inputs")
     prompts = _prompts(folder, [given] if isinstance(given, str | PathLike) else given or ())
-    keywords["inputs"] = list(_samples(folder, prompts or _made_up_prompts(folder), threads))
-    result = optimize(folder.model, **keywords)
+    samples = list(_samples(folder, prompts or _made_up_prompts(folder), threads))
+    keywords["inputs"], result = samples, None
+    has_wide_caches = all(samples[0][name].dtype == np.float32 for name in folder.presents)
+    if keywords.get("accuracy") is not None and len(samples) >= FEWEST and has_wide_caches:
+        result = with_narrow_caches(folder.model, folder.presents, keywords)
+    result = result or optimize(folder.model, **keywords)
     result.save(output / _BUNDLE, fallback=fallback)
     _write_beside(folder, output)
     return result if prompts else replace(result, notes=[*result.notes, _MADE_UP])
@@ -133,12 +149,7 @@ def _samples(
     try:
         session = ort.open_session(folder.model, ort.session_options(threads))
         decoder, names = folder.decoder, [output.name for output in session.get_outputs()]
-        presents = {
-            decoder["inputs"][f"past_{side}_names"] % n: decoder["outputs"][f"present_{side}_names"]
-            % n
-            for n in range(decoder["num_hidden_layers"])
-            for side in ("key", "value")
-        }
+        presents = folder.presents
         types = {argument.name: ort.dtype_of(argument.type) for argument in session.get_inputs()}
         empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]))
 

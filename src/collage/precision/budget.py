@@ -85,6 +85,12 @@ def damage(rule: Score, loss: float) -> float:
     return min((max(loss, 0) / max(metric.loss(rule.limit), _LEAST_LOSS)) ** metric.power, WORST)
 
 
+def used_by(score: Score) -> float:
+    """The share of its budget, with the margin for the number of samples."""
+    assert score.bound is not None
+    return damage(score, metric_of(score).loss(score.bound))
+
+
 def limit_for(rule: Score, share: float) -> float:
     """The limit that this much damage would just fill."""
     metric = metric_of(rule)

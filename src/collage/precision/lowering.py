@@ -22,7 +22,7 @@ from collage.files import digest
 from collage.plan.accuracy import Accuracy, Score, Tradeoff
 from collage.plan.candidate import Candidate
 from collage.plan.cost import Invalid
-from collage.precision.budget import Budget, damage, limit_for, metric_of
+from collage.precision.budget import Budget, limit_for, used_by
 from collage.precision.damage import damages
 from collage.precision.frontier import Point, cheapest_within, outline
 from collage.precision.samples import Split
@@ -75,7 +75,7 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
         if not search.all_right(point.cover):
             continue
         own, tries = scorer.scores(point.cover), tries + 1
-        used = _used(own[0]) if own else math.inf
+        used = used_by(own[0]) if own else math.inf
         if used <= 1:
             best, scores = point, own
         else:
@@ -84,18 +84,12 @@ def lowered(workload: Workload, terms: Terms, search: Search) -> Lowering:
         correction = min(max(used / point.damage, correction / 100), correction * 100)
     need = correction / _AIM
     if best:  # It has passed, so it needs no more than the budget.
-        need = min(max(_used(scores[0]) / _AIM, need * best.damage / 100), 1) / best.damage
+        need = min(max(used_by(scores[0]) / _AIM, need * best.damage / 100), 1) / best.damage
     frontier = _frontier(search, shares, scores[0], need, best)
     counts = len(terms.split.calibration), len(terms.split.held_out)
     placement = search.choose(best.cover) if best else None
     accuracy = Accuracy(tuple(scores), *counts, frontier)
     return Lowering(terms, placement, accuracy, shares, scorer.built)
-
-
-def _used(score: Score) -> float:
-    """The share of its budget, with the margin for the number of samples."""
-    assert score.bound is not None
-    return damage(score, metric_of(score).loss(score.bound))
 
 
 def _frontier(
@@ -151,7 +145,7 @@ class _Scorer:
         is_lasting = not self._terms.budget.pickled_distance
         if is_lasting and (known := cache.get("score", key)):
             return [Score(**entry) for entry in known]
-        scores = sorted(self._measure(cover), key=_used, reverse=True)
+        scores = sorted(self._measure(cover), key=used_by, reverse=True)
         if is_lasting and scores:
             cache.put("score", key, f"{len(self._graph.nodes)} nodes", list(map(asdict, scores)))
         return scores

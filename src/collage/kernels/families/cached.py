@@ -6,21 +6,23 @@ The knob `block` is the number of a prompt's queries that a task takes.
 from collections.abc import Iterator
 from contextlib import suppress
 
+import numpy as np
+
 from collage import rules
 from collage.graph.region import Region
 from collage.kernels.codegen.cache.kernel import CachedAttention
 from collage.kernels.codegen.cache.step import MOST_QUERIES
-from collage.kernels.codegen.gemm.table import FLOAT32
+from collage.kernels.codegen.gemm.table import FLOAT32, micro_kernels
 from collage.kernels.family import Call, Family, Knobs, Unsupported, need
 from collage.kernels.matching.cached import Match, attention_at
-from collage.kernels.matching.group_query import GROUP_QUERY, group_query_of
+from collage.kernels.matching.group_query import GROUP_QUERY, group_query_of, with_casts
 from collage.kernels.sizes import round_up
 from collage.plan.target import Target
 
 
 def _match(region: Region) -> Match:
-    if [node.op for node in region.nodes] == [GROUP_QUERY]:
-        return group_query_of(region)
+    if fused := [node for node in region.nodes if node.op == GROUP_QUERY]:
+        return group_query_of(region, fused[0])
     softmaxes = [node for node in region.nodes if node.op == "Softmax"]
     need(len(softmaxes) == 1, "it is not attention")
     match = attention_at(region.graph, softmaxes[0], region.members)
@@ -32,6 +34,8 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     match, isa = _match(region), target.instructions
     sizes = match.heads.key_size, match.heads.value_size
     need(all(size and size % isa.lanes == 0 for size in sizes), "its heads do not fill vectors")
+    is_narrow = any(value.dtype == np.float16 for value in region.outputs)
+    need(not is_narrow or "float16" in micro_kernels(isa), "this CPU cannot convert float16")
     tile = FLOAT32.unit.tiles(isa)[0]
     kernel = CachedAttention(match.heads, tile, round_up(knobs["block"], tile.rows))
     return Call(kernel, match.inputs, match.outputs)
@@ -40,7 +44,9 @@ def _call(region: Region, knobs: Knobs, target: Target) -> Call:
 def _offers(scope: Region) -> Iterator[rules.Offer]:
     for node in scope.nodes:
         if node.op == GROUP_QUERY:
-            yield rules.Offer(Region(scope.graph, node.index, 1))
+            for region in (Region(scope.graph, node.index, 1), with_casts(scope.graph, node)):
+                if region.members <= scope.members:
+                    yield rules.Offer(region)
         elif node.op == "Softmax":
             with suppress(Unsupported):
                 match = attention_at(scope.graph, node, scope.members)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from collage.graph.graph import Node
+from collage.graph.graph import Graph, Node
 from collage.graph.region import Region
 from collage.kernels.codegen.attention import Factor
 from collage.kernels.codegen.cache.heads import CachedHeads, Rotary
@@ -24,8 +24,22 @@ _IDLE = {  # For the other attributes, it is 0.
 }
 
 
-def group_query_of(region: Region) -> Match:
-    (node,), names = region.nodes, _INPUTS.split()
+def with_casts(graph: Graph, node: Node) -> Region:
+    """With the casts from and to caches in float16, if all four have one."""
+    pasts = [graph.producers.get(value.name) for value in node.inputs[3:5] if value]
+    readers = [graph.nodes[i] for value in node.outputs[1:] for i in graph.readers[value.name]]
+    casts = [own for own in (*pasts, *readers) if own and own.op == "Cast"]
+    region = Region.of(graph, [own.index for own in (node, *casts)])
+    halves = [value for value in (*region.inputs, *region.outputs) if value.dtype == np.float16]
+    is_narrow = len(casts) == len(halves) == 4 and len(region.outputs) == 3
+    return region if is_narrow else Region(graph, node.index, 1)
+
+
+def group_query_of(region: Region, node: Node) -> Match:
+    names, casts = _INPUTS.split(), [own for own in region.nodes if own is not node]
+    need(not casts or region == with_casts(region.graph, node), "it has further nodes")
+    stored = {cast.outputs[0]: cast.reads[0] for cast in casts}
+    stored |= {cast.reads[0]: cast.outputs[0] for cast in casts}
     given = {name: value for name, value in zip(names, node.inputs, strict=False) if value}
     unread = {name: x for name, x in node.attributes.items() if name not in _READ}
     need(all(x in _IDLE.get(name, (0,)) for name, x in unread.items()), "it has a rare form")
@@ -36,7 +50,7 @@ def group_query_of(region: Region) -> Match:
     size, rotary = shape_of(given["past_keys"])[3], None
     if node.attributes.get("do_rotary"):
         rotary = Rotary(shape_of(given["cos"])[1], is_tabled=True)
-    inputs: dict[str, Operand] = dict(given)
+    inputs: dict[str, Operand] = {name: stored.get(x, x) for name, x in given.items()}
     factors, first = [], 0
     for side, own in zip(names, (count, groups, groups), strict=False):
         moves: tuple[Move, ...] = Cut((own, size)), Transposed((0, 2, 1, 3))
@@ -48,7 +62,8 @@ def group_query_of(region: Region) -> Match:
         *(factors[0], factors[1], factors[2], count, groups, size, size, "buffer", rotary),
         *(node.attributes.get("scale") or size**-0.5, _no_scoring(node), "", False, "merged"),
     )
-    outputs = dict(zip(("output", "present_keys", "present_values"), node.outputs, strict=True))
+    results = (stored.get(value, value) for value in node.outputs)
+    outputs = dict(zip(("output", "present_keys", "present_values"), results, strict=True))
     return Match(region, heads, inputs, outputs)
 
 

@@ -83,6 +83,11 @@ class CachedHeads:
         return self.key_size if side == "keys" else self.value_size
 
 
+def copy_vectors(b: Builder, source: Pointer, target: Pointer, count: Expr) -> None:
+    with b.loop(count) as i:
+        (target + i * b.lanes).store(converted((source + i * b.lanes).load(), target.dtype))
+
+
 class BoundHeads:
     """Reads and checks the shapes."""
 
@@ -163,6 +168,7 @@ class BoundHeads:
         return self.b.let(past + (query + 1 if self.heads.cache == "buffer" else self.new))
 
     def cached(self, tense: str, side: str, batch: Expr, group: Expr) -> Pointer:
+        """It may hold float16. The new rows are then rounded only for later calls."""
         rows = self.held if tense == "past" else self.room
         start = (batch * self.heads.groups + group) * rows * self.heads.size(side)
         return self.b.tensor(f"{tense}_{side}").at(start)
@@ -191,7 +197,8 @@ class BoundHeads:
         factor, half = self.heads.scale if side == "queries" else 1, rotary.half if rotary else 0
 
         def store(column: Expr, value: Expr, mask: Expr) -> None:
-            (target + column).store(value if factor == 1 else value * splat(b, factor), mask)
+            value = value if factor == 1 else value * splat(b, factor)
+            (target + column).store(converted(value, target.dtype), mask)
 
         if rotary:
             second = 0 if rotary.is_tabled else half
@@ -213,7 +220,7 @@ class BoundHeads:
         b, vectors = self.b, self.heads.size(side) // self.b.lanes
         present = self.cached("present", side, batch, group)
         with b.when(self.is_moved(side)), b.loop(length * vectors, self.room * vectors) as i:
-            (present + i * b.lanes).store(splat(b, 0.0))
+            (present + i * b.lanes).store(converted(splat(b, 0.0), present.dtype))
 
     def exponentiate(
         self, scores: Pointer, place: list[Expr], count: Expr, padded: Expr

@@ -7,7 +7,7 @@ through both products, as far as any of them sees the keys.
 from dataclasses import replace
 
 from collage.kernels.codegen.builder import Builder
-from collage.kernels.codegen.cache.heads import SIDES, BoundHeads
+from collage.kernels.codegen.cache.heads import SIDES, BoundHeads, copy_vectors
 from collage.kernels.codegen.gemm.macro_kernel import MacroKernel
 from collage.kernels.codegen.gemm.operands import Panels, Rows, Schedule, Sums
 from collage.kernels.codegen.gemm.table import FLOAT32
@@ -107,8 +107,7 @@ class Prompt:
 
     def _copy_past(self, side: str, batch: Expr, group: Expr, past: Expr, into: Pointer) -> None:
         b, source = self.b, self.bound.cached("past", side, batch, group)
-        with b.loop(past * (self.heads.size(side) // b.lanes)) as i:
-            (into + i * b.lanes).store((source + i * b.lanes).load())
+        copy_vectors(b, source, into, past * (self.heads.size(side) // b.lanes))
 
     def _gather(self, side: str, batch: Expr, group: Expr, past: Expr) -> None:
         if self.heads.cache != "none":

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from collage.kernels.codegen.builder import Builder
-from collage.kernels.codegen.cache.heads import LOWEST, SIDES, BoundHeads
+from collage.kernels.codegen.cache.heads import LOWEST, SIDES, BoundHeads, copy_vectors
 from collage.kernels.codegen.indices import (
     Expr,
     all_of,
@@ -126,7 +126,7 @@ class Step:
         b, bound, size = self.b, self.bound, self.heads.size(side)
         start, stride = self._stored(side, own)
         with b.loop(ceil_div(_FLOATS_AHEAD, size)) as row:
-            for line in range(0, size, LINE):
+            for line in range(0, size, start.line):
                 (start + row * stride + line).prefetch()
         if self.heads.cache == "none":
             return
@@ -153,12 +153,27 @@ class Step:
             count = b.let(least(b.lanes, choose(is_old, old, length) - first))
             rows = (b.either(is_old, start, present) if has_cache else start).at(first * stride)
             with b.loop(count) as row:
-                for line in range(0, size, LINE):
+                for line in range(0, size, rows.line):
                     (rows + (row + ceil_div(_FLOATS_AHEAD, size)) * stride + line).prefetch()
             if has_cache:
                 with b.when(all_of(is_old, is_moved)):
                     _copy(b, rows, present.at(first * size), count * (size // b.lanes), is_aligned)
+            if rows.dtype != "float32":
+                rows = self._widened(side, own, rows, first, count, is_old)
             yield rows, stride, first, count
+
+    def _widened(
+        self, side: str, own: _Range, rows: Pointer, first: Expr, count: Expr, is_old: Expr
+    ) -> Pointer:
+        """Once for all the queries that share them. New rows are not read back rounded."""
+        b, size = self.b, self.heads.size(side)
+        floats = b.allocate("float32", b.lanes * size)
+        with b.when(is_old):
+            copy_vectors(b, rows, floats, count * (size // b.lanes))
+        with b.otherwise(), b.loop(count) as row:
+            place = own.batch, own.group, own.first + first + row - own.past
+            self.bound.write_fresh(side, place, own.past, floats + row * size)
+        return floats
 
     def _score(self, own: _Range) -> None:
         b, size = self.b, self.heads.key_size
@@ -191,7 +206,10 @@ class Step:
 
 def _copy(b: Builder, source: Pointer, target: Pointer, vectors: Expr, is_aligned: Expr) -> None:
     """Past the caches if it can, as all the weights pass through them before the next step."""
+    if target.dtype != "float32":
+        copy_vectors(b, source, target, vectors)
+        return
     with b.when(is_aligned), b.loop(vectors) as i:
         (target + i * b.lanes).stream((source + i * b.lanes).load())
-    with b.otherwise(), b.loop(vectors) as i:
-        (target + i * b.lanes).store((source + i * b.lanes).load())
+    with b.otherwise():
+        copy_vectors(b, source, target, vectors)
