@@ -109,3 +109,11 @@ def test_a_constant_that_cannot_be_folded_stops_no_other(add_table, kept, tmp_pa
     model = open_model(net.model(net.Add(product, net.Cast(row, to=TensorProto.FLOAT))), tmp_path)
     ops = [node.op_type for node in model.proto.graph.node]
     assert sorted(ops) == sorted([kept, "Gather", "Cast", "MatMul", "Add"])
+
+
+def test_the_cast_of_an_early_output_stays_beside_its_input(tmp_path):
+    net = Net()
+    early = net.Relu(net.input("x", noise(2, 3)))
+    model = net.model(net.Sin(net.Cos(early)), net.Cast(early, to=TensorProto.FLOAT16))
+    ops = [node.op for node in graph_of(model, net.feeds, tmp_path).nodes]
+    assert ops == ["Relu", "Cast", "Cos", "Sin"]

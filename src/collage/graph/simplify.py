@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,11 @@ def post_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[
         elif index not in entered:
             entered.add(index)
             stack += [(index, True), *deepest_last(inputs[index])]
-    return [nodes[index] for index in order]
+    places, read = {index: i for i, index in enumerate(order)}, set(chain(*inputs))
+    for index in order:  # The cast of an early output, such as a cache, would come last.
+        if op_of(nodes[index]) == "Cast" and index not in read and inputs[index]:
+            places[index] = places[inputs[index][0]]
+    return [nodes[index] for index in sorted(order, key=places.__getitem__)]
 
 
 def fold_constants(model: onnx.ModelProto, folder: Path, weights: WeightFile) -> frozenset[str]:
