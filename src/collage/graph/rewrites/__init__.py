@@ -11,6 +11,7 @@ from collage.graph.rewrites.copies import drop_copies
 from collage.graph.rewrites.draft import Draft
 from collage.graph.rewrites.expansions import expand_fused_ops
 from collage.graph.rewrites.half import widen_float16
+from collage.graph.rewrites.moves import compose_moves
 from collage.graph.rewrites.pads import fold_pads
 from collage.graph.rewrites.resizes import convolve_before_upsampling
 from collage.graph.rewrites.sizes import fold_sizes, inline_decided_branches
@@ -25,6 +26,8 @@ def rewritten(model: onnx.ModelProto, folder: Path) -> Draft:
     for _ in range(_MOST_ROUNDS):
         if not sum(map(draft.apply, _FOLDS)):
             break
+    if draft.apply(compose_moves):
+        draft.apply(drop_copies)
     if draft.apply(widen_float16):
         draft.apply(drop_copies)
         draft.apply(fold_pads)

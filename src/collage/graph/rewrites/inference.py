@@ -33,6 +33,14 @@ def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[[Sizes, Sizes],
     return apply
 
 
+def _multiplied(left: Sizes, right: Sizes) -> Any:
+    """A multiple of an open size gets a name too, so that a list of it can be followed."""
+    match sorted([*left.flat, *right.flat], key=lambda size: isinstance(size, str)):
+        case [int(factor), str(name)] if factor > 0 and left.size == 1:
+            return np.full_like(left if left.ndim else right, f"{name}*{factor}")
+    return _on_numbers(np.multiply)(left, right)
+
+
 _ON_SIZES: Mapping[str, Callable[..., Any]] = {
     "Gather": lambda sizes, picks: sizes[picks.astype(np.int64)],
     "Slice": _slice,
@@ -44,7 +52,7 @@ _ON_SIZES: Mapping[str, Callable[..., Any]] = {
     "Identity": lambda sizes: sizes,
     "Add": _on_numbers(np.add),
     "Sub": _on_numbers(np.subtract),
-    "Mul": _on_numbers(np.multiply),
+    "Mul": _multiplied,
     "Div": _on_numbers(np.floor_divide),
 }
 
