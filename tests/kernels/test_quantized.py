@@ -32,15 +32,31 @@ def on_integers(model, feeds):
 
 
 def check(
-    channels, filters, taps, stride, size, *, qdq, isa=None, bits=8, variant=0, dtype=np.uint8
+    channels,
+    filters,
+    taps,
+    stride,
+    size,
+    *,
+    qdq,
+    isa=None,
+    bits=8,
+    variant=0,
+    dtype=np.uint8,
+    group=1,
 ):
-    weights = codes(np.int8, filters, channels, taps, taps) >> (8 - bits)
+    weights = codes(np.int8, filters, channels // group, taps, taps) >> (8 - bits)
     bias = codes(np.int16, filters).astype("i4")
     limits = np.iinfo(dtype)
     x_scale, x_zero = np.float32(0.02), dtype(limits.min + 114)
     y_scale, y_zero = np.float32(0.3), dtype(limits.min + 90)
     w_scale = np.linspace(0.002, 0.01, filters, dtype=np.float32)
-    attributes = {"strides": [stride] * 2, "dilations": [1, 1], "pads": [taps // 2] * 4, "group": 1}
+    attributes = {
+        "strides": [stride] * 2,
+        "dilations": [1, 1],
+        "pads": [taps // 2] * 4,
+        "group": group,
+    }
     net = Net()
     x = net.input("x", codes(dtype, 1, channels, 8, 8), [None, channels, None, None])
     w_zero = np.zeros(filters, np.int8)
@@ -93,6 +109,20 @@ def test_every_output_is_exact(channels, filters, taps, stride, size, qdq, bits,
 )
 def test_channels_that_fill_no_vectors(channels, filters, taps, stride, size, bits, dtype, isa):
     check(channels, filters, taps, stride, size, qdq=True, bits=bits, dtype=dtype, isa=isa)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([16, 24, 100]),
+    st.sampled_from([1, 3, 3, 4, 7]),
+    st.integers(1, 2),
+    st.sampled_from([1, 2, 7, 30, 200]),
+    st.booleans(),
+    st.sampled_from([np.uint8, np.int8]),
+    st.sampled_from(runnable_isas()),
+)
+def test_a_depthwise_layer_is_exact(channels, taps, stride, size, qdq, dtype, isa):
+    check(channels, channels, taps, stride, size, qdq=qdq, dtype=dtype, isa=isa, group=channels)
 
 
 @pytest.mark.parametrize(

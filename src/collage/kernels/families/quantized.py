@@ -2,6 +2,7 @@
 
 - `algorithm`: `packed` for a product or a pointwise layer whose channels fill vectors. Other
   convolutions have `patches`, and `winograd` if their channels and filters fill vectors.
+  `depthwise` has no further knobs.
 - `micro_kernel`, `rows`, `vectors`: a row of the table, and its tile. Only 16 bits leave room for
   Winograd's transforms, so with bytes the `tile` is `1/1,1/1`.
 - `block`, or `tile` and `units`: as for a product or a convolution of floats.
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from collage.graph.graph import Value
 from collage.graph.region import Region
+from collage.kernels.codegen.code_depthwise import CodeDepthwise
 from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.code_patches import CodePatches
 from collage.kernels.codegen.conv.filters import filter_gather
@@ -25,6 +27,8 @@ from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.conv.winograd import IntegerWinograd
+from collage.kernels.codegen.depthwise import Depthwise, strip_for
+from collage.kernels.codegen.epilogue import Epilogue
 from collage.kernels.codegen.gemm.core import Gemm, Source, Weights
 from collage.kernels.codegen.gemm.micro_kernel import MicroKernel
 from collage.kernels.codegen.gemm.operands import Schedule
@@ -44,6 +48,7 @@ from collage.kernels.family import (
     only_output,
     shape_of,
 )
+from collage.kernels.matching.depthwise import MOST_TAPS
 from collage.kernels.matching.quantized import RULE, Layer, epilogue_for, layer_of
 from collage.kernels.matching.weights import micro_kernel_for
 from collage.kernels.matching.windows import windows_of
@@ -163,6 +168,25 @@ def _winograd_call(
     )
 
 
+def _depthwise_call(region: Region, layer: Layer, isa: Isa) -> Call:
+    channels, zero, scales = layer.weights.shape[1], layer.input_zero, layer.scales
+    assert isinstance(zero, int) and scales is not None
+    need(channels >= isa.lanes and not layer.residual, "it has too few channels, or a residual")
+    is_exact = prod(layer.taps) <= MOST_TAPS and np.array_equal(np.float32(layer.bias), layer.bias)
+    need(is_exact, "its filter or its bias is too large")
+    starts = np.minimum(np.arange(0, channels, isa.lanes), channels - isa.lanes)
+    picks, output = starts[:, None] + np.arange(isa.lanes), only_output(region)
+    windows, strip = tuple(windows_of(layer.node, layer.taps)), strip_for(shape_of(output)[3])
+    kernel = CodeDepthwise(channels, Depthwise(windows, Epilogue(), strip), zero, layer.output_zero)
+    inputs: dict[str, Operand] = {
+        "input": layer.data,
+        "filters": Constant(lambda: np.moveaxis(layer.weights.array()[0, picks], 1, -1)),
+        "bias": Constant(lambda: layer.bias[picks]),
+        "scales": Constant(lambda: scales[picks]),
+    }
+    return Call(kernel, inputs, {"output": output}, channels_last=frozenset({"input", "output"}))
+
+
 def _rows_for_patches(layer: Layer, isa: Isa) -> list[MicroKernel]:
     """Any two weights may share a word there, so each extreme is tested beside itself."""
     weights = layer.weights.array()
@@ -173,6 +197,8 @@ def _rows_for_patches(layer: Layer, isa: Isa) -> list[MicroKernel]:
 
 def _call(region: Region, knobs: Knobs, target: Target) -> Call:
     layer, isa = layer_of(region), target.instructions
+    if layer.is_depthwise:
+        return _depthwise_call(region, layer, isa)
     if knobs["algorithm"] == "patches":
         rows = [row for row in _rows_for_patches(layer, isa) if row.name == knobs["micro_kernel"]]
         need(rows, f"{knobs['micro_kernel']} is not exact for its weights")
@@ -219,6 +245,9 @@ def _winograd_variants(
 
 def _variants(region: Region, target: Target) -> list[Knobs]:
     layer, isa = layer_of(region), target.instructions
+    if layer.is_depthwise:
+        _depthwise_call(region, layer, isa)
+        return [{"algorithm": "depthwise"}]
     rows = micro_kernels(isa, str(layer.data.dtype)).values()
     micros = [row for row in rows if _fills_vectors(layer, row, isa) and layer.weights.fits(row)]
     if not layer.taps or (micros and _is_product(layer)):

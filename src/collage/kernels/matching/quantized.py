@@ -62,6 +62,10 @@ class Layer:
         """Of a convolution."""
         return shape_of(self.weights.value)[2:]
 
+    @property
+    def is_depthwise(self) -> bool:
+        return bool(self.node.attributes.get("group", 1) > 1)
+
 
 def layer_of(region: Region) -> Layer:
     node = next((node for node in region.nodes if node.op in _MULTIPLYING), None)
@@ -114,7 +118,9 @@ def _weights(node: Node, codes: Value | None, zero: Value | None) -> Matrix:
     rank, axis = _constant(codes, *_CODES).ndim, _filter_axis(node)
     assert codes is not None
     need(rank == (4 if node.op.endswith("Conv") else 2), "its weights have another rank")
-    need(all(shape_of(codes)) and node.attributes.get("group", 1) == 1, "it is grouped or empty")
+    groups = node.attributes.get("group", 1)
+    is_depthwise = shape_of(codes)[:2] == (groups, 1)
+    need(all(shape_of(codes)) and (groups == 1 or is_depthwise), "it is grouped or empty")
     filters = shape_of(codes)[axis]
     zeros = np.zeros(1, np.int8) if zero is None else _constant(zero, *_CODES).ravel()
     need(zeros.size in (1, filters), "it is not per filter")
