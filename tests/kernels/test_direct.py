@@ -189,6 +189,28 @@ def test_a_last_layer_leaves_the_blocks(channels, filters, taps, strides, is_tra
         assert_agrees(run, cases(model, feeds_of), TOLERANCE)
 
 
+@settings(max_examples=10)
+@given(
+    st.sampled_from([(32,), (24, 20)]),
+    st.sampled_from([12, 24, 48]),
+    st.sampled_from([(2, 2), (1, 2), (3, 2), (4, 4)]),
+    st.sampled_from(runnable_isas()),
+)
+def test_an_upsampling_writes_squares_in_blocks(channels, filters, strides, isa):
+    net, weights = Net(), noise(sum(channels), filters, *strides) / 8
+    x, images_of = joined_images(net, channels)
+
+    def feeds_of(batch, *size):
+        return images_of(batch, *size) | {"r": noise(batch, filters, *np.multiply(size, strides))}
+
+    batch, _, *size = net.feeds["x0"].shape
+    residual = net.input("r", feeds_of(batch, *size)["r"], [None, filters, None, None])
+    y = net.ConvTranspose(x, weights, noise(filters), strides=strides)
+    model = net.model(net.Relu(net.Add(y, residual)))
+    with over_blocks(model, net.feeds, isa=isa, algorithm="direct") as run:
+        assert_agrees(run, cases(model, feeds_of), TOLERANCE)
+
+
 @pytest.mark.parametrize("isa", runnable_isas())
 def test_few_filters_read_slices_and_repeated_pixels_in_runs(isa):
     net = Net()

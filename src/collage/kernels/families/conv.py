@@ -22,6 +22,7 @@ from collage.kernels.codegen.conv.layout import Layout
 from collage.kernels.codegen.conv.lines import Lines, can_round_lines, pixel_depth
 from collage.kernels.codegen.conv.outputs import Outputs
 from collage.kernels.codegen.conv.patches import Patches
+from collage.kernels.codegen.conv.squares import Squares
 from collage.kernels.codegen.conv.tiles import Tiles
 from collage.kernels.codegen.conv.winograd import Winograd
 from collage.kernels.codegen.gemm.core import Gemm, Sink, Weights
@@ -114,7 +115,7 @@ def _blocked_direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
     need(not before or _is_joined(before), "it starts with an activation")
     view, images = blocked_pieces(before, node.reads[0], isa)
     axes = tuple(Axis(window, Winograd(1, 1)) for window in problem.windows)
-    source = BlockedPatches(axes, view, isa.lanes, knobs["block"])
+    source = BlockedPatches(axes, view, isa.lanes, round_up(knobs["block"], knobs["rows"]))
     need(sum(source.channels) == problem.channels, "its weights do not fit")
     add_bias(translation, node)
     output, matrix = only_output(region), _matrix(node)
@@ -126,11 +127,12 @@ def _blocked_direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         sink = FewFilters(problem.filters, epilogue_of(translation, after, result, output))
         operands, blocked, filters = translation.operands, frozenset[str](), problem.filters
     else:
-        need(node.op == "Conv", "it is transposed")
+        need(node.op == "Conv" or problem.makes_squares, "its transposed filters overlap")
         epilogue, operands, blocked = blocked_epilogue(translation, after, result, output, isa)
         need_whole_images(translation, result)
-        columns = filters = blocked_channels(result, isa)
-        sink, blocked = DirectOutput(columns, epilogue), blocked | {"output"}
+        filters, blocked = blocked_channels(result, isa), blocked | {"output"}
+        sink = (DirectOutput if node.op == "Conv" else Squares)(filters, epilogue)
+        columns = filters * prod(axis.phases for axis in axes)
     kernel, widths = direct_gemm(source, depth, columns, sink, knobs, isa.lanes)
 
     def gather() -> Gather:
@@ -139,6 +141,12 @@ def _blocked_direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
             for kind in (0, 1)
         )
         own = padded(sums_of(matrix.columns(range(filters)), *phases), columns)
+        if isinstance(sink, Squares):
+            blocks, lanes = (
+                matrix.columns(range(0, filters, isa.lanes)),
+                matrix.columns(range(isa.lanes)),
+            )
+            own = sums_of(phases[0], blocks, phases[1], lanes)
         return Gather(sums_of(*taps, matrix.depths(range(problem.channels))), own, widths)
 
     starts = Constant(lambda: np.array(source.run_starts()), "int64")

@@ -56,7 +56,7 @@ _ANY_TILE = {"late": 0, "rows": 1, "vectors": 1, "units": 1}  # where only the a
 _BLOCK_FLOATS = 80_000  # of transformed inputs, which should stay in the second-level cache
 _FILTERS_TO_PAIR = 96
 _DIRECT_FILTERS, _DIRECT_PLAIN_COLUMNS = 48, 16  # at most, for a blocked output and a plain one
-_DIRECT_RUN = 64  # pixels
+_DIRECT_RUN = 8  # pixels for each lane
 _STREAMED_FLOATS = 0.9  # that a core reads from memory in a cycle
 _FREE_WEIGHT_FLOATS = 1_500_000  # Beyond this, transformed weights may only double in size.
 
@@ -78,6 +78,11 @@ class Problem:
     def gains_by_winograd(self) -> bool:
         """Much, that is. A stride leaves each of its phases only some of the taps."""
         return any(window.taps > 2 * window.stride for window in self.windows)
+
+    @property
+    def makes_squares(self) -> bool:
+        """Whether it is transposed, and each output has just one pixel of the input."""
+        return all(w.transposed and w.taps == w.stride and w.pads == (0, 0) for w in self.windows)
 
     def merged_groups(self, lanes: int) -> int:
         """Groups narrower than a vector are merged, with zeros between them."""
@@ -135,9 +140,12 @@ def promising_direct(problem: Problem, blocked_filters: int, isa: Isa) -> list[K
     if blocked_filters and problem.gains_by_winograd:
         return []
     widths = range(1, 5) if blocked_filters else [columns // isa.lanes]
-    tile = direct_tile(columns, problem.output[-1], isa, widths)
+    phases = [window.stride if window.transposed else 1 for window in problem.windows]
+    columns *= prod(phases) if blocked_filters else 1
+    pixels = problem.output[-1] // (phases[-1] if blocked_filters else 1)
+    tile = direct_tile(columns, pixels, isa, widths)
     own = {
-        "block": round_up(_DIRECT_RUN, tile.rows),
+        "block": round_up(_DIRECT_RUN * isa.lanes, tile.rows),
         "blocked": 1 if blocked_filters else INPUT_ALONE,
     }
     return [{**core_knobs("direct", FLOAT32, tile), **own}]

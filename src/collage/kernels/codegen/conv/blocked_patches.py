@@ -17,7 +17,7 @@ from collage.kernels.codegen.conv.axis import Axis
 from collage.kernels.codegen.conv.inputs import copy_line
 from collage.kernels.codegen.gemm.core import Gemm
 from collage.kernels.codegen.gemm.tasks import Share, Tasks, tasks_for
-from collage.kernels.codegen.indices import Expr, divide, divide_up, is_within, pick
+from collage.kernels.codegen.indices import Expr, divide, divide_up, is_within, least, pick
 from collage.kernels.codegen.pointer import Pointer
 from collage.kernels.codegen.product.direct import Pixels
 from collage.kernels.codegen.vector import splat
@@ -91,9 +91,11 @@ class _BoundBlockedPatches:
     def rows(self, share: Share) -> Iterator[Pixels]:
         """A task goes down the image, so that its runs share lines."""
         b, (tall, wide), (_, height, width) = self.b, self.axes, self.grid
+        tiles = b.let(divide_up(width, self.tile.rows))  # Only a row's last run has a spare part.
         with b.loop(share.first, share.end) as number:
             image, run, row = b.split(number, [0, self.runs, height])
-            first, end = (b.let(divide(width * (run + i), self.runs)) for i in (0, 1))
+            edges = (divide(tiles * (run + i), self.runs) * self.tile.rows for i in (0, 1))
+            first, end = (b.let(least(edge, width)) for edge in edges)
             top = b.let(row * tall.step - tall.padding(self.sizes[0]))
             left = b.let(first * wide.step - wide.padding(self.sizes[1]))
             count = b.let(end - first)
