@@ -128,7 +128,7 @@ def test_narrow_misses_in_a_row_do_not_use_up_the_tries(monkeypatch, tmp_path):
 
     true, goals = lowering.cheapest_within, []
     monkeypatch.setattr(lowering, "cheapest_within", at_the_goal)
-    monkeypatch.setattr(lowering, "_used", lambda _: 1.01 if goals[-1] > goals[0] / 50 else 0.5)
+    monkeypatch.setattr(lowering, "used_by", lambda _: 1.01 if goals[-1] > goals[0] / 50 else 0.5)
     plan = collage.partition(MODEL, accuracy="error=0.05", cache=tmp_path, **OPTIONS)
     assert set(rungs(plan).values()) == {"int8"}
 
