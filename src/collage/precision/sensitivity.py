@@ -38,6 +38,7 @@ Finding = Losses | str  # or why the candidate is refused
 
 _KEPT = "collage/draws_kept"
 _MOST_VALUES = 1 << 19  # of an output, that are compared
+_LOUDEST_ROW = 10  # times the median
 _OTHER_SHAPES, _NEGLIGIBLE = (
     100.0,
     1e-6,
@@ -109,7 +110,7 @@ def _local(
         tallies, own = [], {}
         for value, result in zip(region.outputs, results or (), strict=False):
             if _is_disturbable(value):
-                tallies.append(METRICS["error"].compare(result, expected[value.name]))
+                tallies.append(METRICS["error"].compare(*_levelled(result, expected[value.name])))
                 if tallies[-1] is not None and len(differences) < len(cases.samples):
                     with np.errstate(invalid="ignore"):
                         own[value.name] = np.nan_to_num(result - expected[value.name], copy=False)
@@ -124,6 +125,18 @@ def _local(
         if other > max(_OTHER_SHAPES * error, _NEGLIGIBLE):
             raise ValueError(f"{untuned_text(feeds)} its output differs far more than it rounds")
     return _Local(error, differences[: len(cases.samples)])
+
+
+def _levelled(result: Array, expected: Array) -> tuple[Array, Array]:
+    """With the loudest rows turned down. A decoder's first token would hide the others' errors."""
+    if result.shape != expected.shape or expected.ndim < 2 or not expected.size:
+        return result, expected
+    finite = np.nan_to_num(expected, posinf=0, neginf=0)
+    norms = np.sqrt(np.einsum("...i,...i->...", finite, finite, dtype=np.float64))[..., None]
+    if not (loudest := _LOUDEST_ROW * np.median(norms)):
+        return result, expected
+    gains = np.float32(loudest / np.maximum(norms, loudest))
+    return result * gains, expected * gains
 
 
 def _is_disturbable(value: Value) -> bool:
