@@ -47,7 +47,7 @@ def with_narrow_caches(source: Path, presents: Presents, keywords: Keywords) -> 
         rest = {f"{s.output}:{s.metric}": limit_for(s, 1 - used_by(s)) for s in scores}
         result = optimize(narrow, **own | {"accuracy": rest})
     note = (
-        f"The caches are float16, which takes {share:.2%} of the accuracy budget. "
+        f"The caches are float16, which takes {100 * share:.2g}% of the accuracy budget. "
         "ONNX Runtime was timed with them too, and must widen them in each step."
     )
     is_taken = _has_kernels(result.plan, presents)
