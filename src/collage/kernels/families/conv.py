@@ -142,11 +142,8 @@ def _blocked_direct_call(region: Region, knobs: Knobs, isa: Isa) -> Call:
         )
         own = padded(sums_of(matrix.columns(range(filters)), *phases), columns)
         if isinstance(sink, Squares):
-            blocks, lanes = (
-                matrix.columns(range(0, filters, isa.lanes)),
-                matrix.columns(range(isa.lanes)),
-            )
-            own = sums_of(phases[0], blocks, phases[1], lanes)
+            blocks = matrix.columns(range(0, filters, isa.lanes))
+            own = sums_of(phases[0], blocks, phases[1], matrix.columns(range(isa.lanes)))
         return Gather(sums_of(*taps, matrix.depths(range(problem.channels))), own, widths)
 
     starts = Constant(lambda: np.array(source.run_starts()), "int64")

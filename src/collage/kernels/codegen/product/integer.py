@@ -91,9 +91,8 @@ class _BoundIntegerOutput:
         b, output = self.b, self.b.tensor("output")
 
         def corner(place: Place) -> tuple[Expr, Expr]:
-            return b.let(share.first + place.row), b.let(
-                chunk * self.chunk + place.panel * self.width
-            )
+            column = chunk * self.chunk + place.panel * self.width
+            return b.let(share.first + place.row), b.let(column)
 
         def prefetch(place: Place) -> None:
             first, start = corner(place)
@@ -122,13 +121,9 @@ class _BoundIntegerOutput:
         masks = {c: b.mask(0, count - c) if count - c < b.lanes else None for c in columns}
         origins = self.epilogue.rows([*[0] * (len(self.shape) - 1), start])
         with b.loop(rows) as row:
-            sums, target = (
-                self.results.at(row * self.width),
-                output.at((first + row) * self.columns + start),
-            )
-            operands = [
-                o.at((first + row) * step) for o, step in zip(origins, self.steps, strict=True)
-            ]
+            place, sums = b.let(first + row), self.results.at(row * self.width)
+            operands = [o.at(place * step) for o, step in zip(origins, self.steps, strict=True)]
+            target = output.at(place * self.columns + start)
             values = []
             for c in b.interleaved(columns):
                 exact = b.let(converted((sums + c).load() + offsets[c], "float32"))
