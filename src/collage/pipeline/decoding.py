@@ -66,18 +66,18 @@ def _tokens(feeds: Feeds) -> int:
     return min((x.shape[1] for x in rows), default=1)
 
 
-def _is_first(feeds: Feeds) -> bool:
+def is_first(feeds: Feeds) -> bool:
     return not all(map(np.size, feeds.values()))
 
 
 def _is_prompt(feeds: Feeds) -> bool:
-    return _is_first(feeds) or _tokens(feeds) > 1
+    return is_first(feeds) or _tokens(feeds) > 1
 
 
 def _shortened(feeds: Feeds, most: int = _MOST_TOKENS) -> Feeds:
     """A prompt's start is a prompt too, if it is only rows of tokens and an empty past."""
     tokens, filled = _tokens(feeds), {name: x for name, x in feeds.items() if np.size(x) > 1}
-    if not _is_first(feeds) or any(np.shape(x)[1:] != (tokens,) for x in filled.values()):
+    if not is_first(feeds) or any(np.shape(x)[1:] != (tokens,) for x in filled.values()):
         return feeds
     return {
         **feeds,

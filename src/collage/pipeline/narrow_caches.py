@@ -16,6 +16,7 @@ from collage.graph.load import load_model
 from collage.graph.prepare import open_model, prepare
 from collage.graph.weights import WEIGHTS, WeightFile
 from collage.pipeline.api import optimize, partition
+from collage.pipeline.decoding import is_first
 from collage.pipeline.options import Keywords, Options
 from collage.pipeline.result import Result
 from collage.pipeline.setup import open_workspace
@@ -69,7 +70,7 @@ def _scores(
 ) -> list[Score]:
     """On the host, for the steps. A prompt reads no cache."""
     assert options.accuracy is not None
-    steps = [feeds for feeds in samples if all(map(np.size, feeds.values()))]
+    steps = [feeds for feeds in samples if not is_first(feeds)]
     threads = options.resolved_target().threads
     with open_workspace() as workspace, workspace:
         model = open_model(source, Path(workspace.name))

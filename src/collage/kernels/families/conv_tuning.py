@@ -140,9 +140,10 @@ def promising_direct(problem: Problem, blocked_filters: int, isa: Isa) -> list[K
     if blocked_filters and problem.gains_by_winograd:
         return []
     widths = range(1, 5) if blocked_filters else [columns // isa.lanes]
-    phases = [window.stride if window.transposed else 1 for window in problem.windows]
-    columns *= prod(phases) if blocked_filters else 1
-    pixels = problem.output[-1] // (phases[-1] if blocked_filters else 1)
+    pixels = problem.output[-1]
+    if blocked_filters and problem.makes_squares:
+        columns *= prod(window.stride for window in problem.windows)
+        pixels //= problem.windows[-1].stride
     tile = direct_tile(columns, pixels, isa, widths)
     own = {
         "block": round_up(_DIRECT_RUN * isa.lanes, tile.rows),

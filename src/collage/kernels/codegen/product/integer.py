@@ -26,7 +26,6 @@ from collage.kernels.sizes import padded_stride
 class RowsOfCodes(Protocol):
     grid: list[Expr]  # the result's axes, but for its columns
     count: Expr  # of all rows
-    block: int
 
 
 @dataclass(frozen=True)
@@ -83,15 +82,14 @@ class _BoundIntegerOutput:
             own_rows = b.let(prod(own_grid, start=index(1)))
             b.require(any_of(equal(own_rows, 1), equal(own_rows, source.count)))
             self.steps.append(b.let(choose(equal(own_rows, 1), 0, own_columns)))
-        self.width = gemm.tile.vectors * b.lanes
-        self.chunk = gemm.weights.chunk * self.width
+        self.gemm, self.width = gemm, gemm.tile.vectors * b.lanes
         self.results = b.allocate("int32", gemm.tile.rows * self.width)
 
     def sums(self, share: Share, rows: Rows, chunk: Expr) -> Sums:
         b, output = self.b, self.b.tensor("output")
 
         def corner(place: Place) -> tuple[Expr, Expr]:
-            column = chunk * self.chunk + place.panel * self.width
+            column = self.gemm.first_vector(chunk) * b.lanes + place.panel * self.width
             return b.let(share.first + place.row), b.let(column)
 
         def prefetch(place: Place) -> None:
